@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+# Both are read when a kernel or a pass is first used, so they are set before any test is imported.
+os.environ["FUSEWRIGHT_STRICT"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch._dynamo.reset()
+    torch.manual_seed(0)

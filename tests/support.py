@@ -1,0 +1,5 @@
+"""What the tests share."""
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
