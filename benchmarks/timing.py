@@ -1,0 +1,67 @@
+"""Clocks. Each takes turns between the contenders, so that drift in the machine falls on all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+Samples = dict[str, list[float]]
+
+
+def take_turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Every name once a round, each round starting one name later."""
+    for first in range(rounds):
+        for offset in range(len(names)):
+            yield names[(first + offset) % len(names)]
+
+
+def summarise(microseconds: Sequence[float]) -> dict[str, float]:
+    """The median, and the interquartile range as a fraction of it."""
+    low, median, high = statistics.quantiles(microseconds, n=4, method="inclusive")
+    return {"us": median, "spread": (high - low) / median}
+
+
+def time_replays(batches: Mapping[str, Sequence[Call]], rounds: int) -> Samples:
+    """Device microseconds a call, from replays of one CUDA graph that holds a contender's whole batch."""
+    graphs = {name: _capture(calls) for name, calls in batches.items()}
+    samples: Samples = {name: [] for name in batches}
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for name in take_turns(list(batches), rounds):
+        # The first replay keeps the device busy while the second is launched, which hides the launch's latency.
+        graphs[name].replay()
+        start.record()
+        graphs[name].replay()
+        end.record()
+        end.synchronize()
+        samples[name].append(start.elapsed_time(end) * 1e3 / len(batches[name]))
+    return samples
+
+
+def time_on_host(batches: Mapping[str, Sequence[Call]], rounds: int) -> Samples:
+    """Wall-clock microseconds a call. On a GPU this is the time to launch the work, not to do it."""
+    samples: Samples = {name: [] for name in batches}
+    for name in take_turns(list(batches), rounds):
+        synchronize()
+        start = time.perf_counter()
+        for call in batches[name]:
+            call()
+        samples[name].append((time.perf_counter() - start) * 1e6 / len(batches[name]))
+    return samples
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    calls[0]()  # loading a kernel is not allowed during a capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Held to the end, or the allocator would hand every call the same output buffer, hot in the L2 cache.
+        outputs = [call() for call in calls]
+    del outputs  # their memory stays in the graph's private pool
+    return graph
