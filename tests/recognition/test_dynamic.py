@@ -1,0 +1,131 @@
+"""Under ``dynamic=True`` the fusions still fire, and batch and length stay symbolic."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import fusewright
+from tests.recognition.common import (
+    BLOCK_OPS,
+    B,
+    C,
+    D,
+    H,
+    S,
+    adaln,
+    block,
+    block_inputs,
+    cat,
+    chain,
+    each,
+    each_family,
+    halves,
+    interleave,
+    pairs,
+    rms_norm,
+    rope,
+    rotate_pairs,
+    swiglu,
+    tensors,
+    turn,
+)
+from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn
+from tests.zoo import HEAD_DIM, VOCAB, WIDTH, ZOO
+
+LENGTHS = 5, 17, 300
+
+ROTATIONS = {
+    "slices": lambda x, c, s: x * c + cat(-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]) * s,
+    "interleaved": lambda x, c, s: x * c + rotate_pairs(x) * s,
+    "four products": lambda x, c, s: interleave(*turn(*pairs(x), c[:, ::2], s[:, ::2])),
+    "partial": lambda x, c, s: cat(rope(x[..., :8], c[:, :8], s[:, :8]), x[..., 8:]),
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def compilations(fn, calls, backend):
+    """Make each call under ``dynamic=True``, and return the compiled function and how many graphs it took."""
+    torch._dynamo.reset()
+    before = counters["stats"]["unique_graphs"]
+    compiled = torch.compile(fn, backend=backend, dynamic=True)
+    for args in calls:
+        compiled(*args)
+    return compiled, counters["stats"]["unique_graphs"] - before
+
+
+def assert_dynamic(fn, calls, ops, extra_compilations=0):
+    """Check that every call runs these fused ops and gives eager's values, with no guard of ours in the way."""
+    _, stock = compilations(fn, calls, "aot_eager")
+    compiled, ours = compilations(fn, calls, fusewright.backend(**ALWAYS))
+    assert ours <= stock + extra_compilations
+    for args in calls:
+        with executed_ops() as executed:
+            output = compiled(*args)
+        assert executed >= Counter(ops)
+        assert_matches(output, fn(*args))
+
+
+@each_family
+def test_a_bare_function(family):
+    fn, _ = chain(family)
+    assert_dynamic(fn, [chain(family, n)[1] for n in LENGTHS], {family: 1})
+
+
+@each("fn", ROTATIONS)
+def test_rotation_with_a_changing_batch(fn):
+    calls = [tensors((batch, H, n, D), (n, D), (n, D)) for batch, n in zip((2, 4, 9), LENGTHS, strict=True)]
+    assert_dynamic(fn, calls, {"rope": 1})
+
+
+def test_a_new_head_size_adds_at_most_one_compilation():
+    calls = [tensors((B, H, n, d), (n, d), (n, d)) for n, d in zip(LENGTHS, (D, 24, D), strict=True)]
+    assert_dynamic(rope, calls, {"rope": 1}, extra_compilations=1)
+
+
+def test_packed_halves():
+    assert_dynamic(lambda x: swiglu(*halves(x)), [[randn(B, n, 2 * C)] for n in LENGTHS], {"glu": 1})
+
+
+def test_token_streams_of_changing_lengths():
+    def fn(text, image, cos, sin):
+        return [rope(cat(rms_norm(text[i]), rms_norm(image[i]), dim=2), cos, sin) for i in (0, 1)]
+
+    lengths = zip((4, 11, 9), LENGTHS, strict=True)
+    calls = [tensors((2, B, H, m, D), (2, B, H, n, D), (m + n, D), (m + n, D)) for m, n in lengths]
+    assert_dynamic(fn, calls, {"qk_rope": 1})
+
+
+def scaled_rms_norm(x, scale, shift, eps):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * (1 + scale) + shift
+
+
+@each("fn", {"built in": adaln, "by hand": scaled_rms_norm})
+def test_a_changed_eps_is_followed(fn):
+    assert_dynamic(fn, [[*chain("adaln")[1], eps] for eps in (1e-6, 0.5, 2.0)], {"adaln": 1})
+
+
+def test_a_block_with_every_family():
+    assert_dynamic(block, [block_inputs(n) for n in LENGTHS], BLOCK_OPS)
+
+
+def test_a_real_block():
+    model, _ = ZOO["flux"](device=DEVICE)
+    calls = []
+    for n in LENGTHS:
+        tables = tuple(tensors((S + n, HEAD_DIM), (S + n, HEAD_DIM)))
+        calls.append([*tensors((B, n, WIDTH), (B, S, WIDTH), (B, WIDTH)), tables])
+    ops = {"adaln": 2, "qk_rope": 1, "residual_adaln": 2, "residual_gate": 2}
+    assert_dynamic(model.transformer_blocks[0], calls, ops)
+
+
+def test_a_whole_model():
+    model, _ = ZOO["qwen3"](device=DEVICE)
+    calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]
+    assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"qk_rope": 1, "glu": 1})
