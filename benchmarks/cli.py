@@ -23,8 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("no CUDA device is available; use --device cpu")
+    # The passes suite spends minutes on the host, during which a GPU would sit idle.
+    defaults = [name for name in SUITES if name != "passes" or args.device == "cpu"]
     try:
-        selection = select(args.suites, args.only)
+        selection = select(args.suites or defaults, args.only)
     except ValueError as error:
         parser.error(str(error))
     options = Options(args.device, args.small, args.dynamic, tuple(args.contenders), args.jobs)
@@ -55,7 +57,7 @@ def select(suites: Sequence[str], patterns: Sequence[str]) -> dict[str, list[str
     """The cases to run, by suite."""
     if unknown := [name for name in suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    offered = {name: suite.cases for name, suite in SUITES.items() if name in suites or not suites}
+    offered = {name: suite.cases for name, suite in SUITES.items() if name in suites}
     names = [case for cases in offered.values() for case in cases]
     for pattern in patterns:
         if not any(fnmatchcase(case, pattern) for case in names):
@@ -77,7 +79,7 @@ def _measure(suite: Suite, case: str, options: Options) -> Row:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all; on a GPU, not passes)")
     add("--only", nargs="+", default=[], metavar="NAME", help="run only these cases; shell wildcards work")
     add("--contenders", nargs="+", default=[], choices=contenders.NAMES, help="default: all that apply, but 'always'")
     add("--dynamic", action="store_true", help="compile with dynamic=True")

@@ -5,7 +5,7 @@ import copy
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
-import fusewright
+from fusewright import ops
 
 
 class FusedRMSNorm(nn.Module):
@@ -14,14 +14,14 @@ class FusedRMSNorm(nn.Module):
         self.weight, self.eps = norm.weight, norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return fusewright.ops.adaln(x, weight=self.weight, norm="rms", eps=self.eps)
+        return ops.adaln(x, weight=self.weight, norm="rms", eps=self.eps)
 
 
 def attend_with_fused_rope(attn: nn.Module, x: Tensor, tables: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
     query, key, value = (project(x).unflatten(-1, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
     cos, sin = (table[None, :, None, :] for table in tables)
-    query = fusewright.ops.rope(attn.norm_q(query), cos, sin, rotary_dim=cos.shape[-1])
-    key = fusewright.ops.rope(attn.norm_k(key), cos, sin, rotary_dim=cos.shape[-1])
+    query = ops.rope(attn.norm_q(query), cos, sin, rotary_dim=cos.shape[-1])
+    key = ops.rope(attn.norm_k(key), cos, sin, rotary_dim=cos.shape[-1])
     return attn.to_out[0](dispatch_attention_fn(query, key, value, attn_mask=mask).flatten(2, 3))
 
 

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads import Builder, Contender, Inputs, Workload, liger
 from benchmarks.workloads.tensors import DTYPE, HEAD_SIZE, randn, rotations
+from fusewright import ops
 
 MAX_POSITION = 32768
 
@@ -26,7 +26,7 @@ def serving_rope(options: Options, tensor_parallel: int, tokens: int) -> Workloa
 
     def in_place(positions: Tensor, qkv: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         query, key, _ = qkv.split(widths, dim=-1)
-        fusewright.ops.rotary_embedding(positions, query, key, cache, HEAD_SIZE, True)
+        ops.rotary_embedding(positions, query, key, cache, HEAD_SIZE, True)
         return query, key
 
     # Liger can neither gather nor read a packed QKV. Both are done for it, untimed, so that its one kernel is the bar.
