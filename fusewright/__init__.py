@@ -1,0 +1,14 @@
+"""Fusion passes for `torch.compile`.
+
+The public interface is what `__all__` lists here and in `fusewright.ops`. Every other module is private.
+"""
+
+from fusewright import _backend, ops
+from fusewright._backend import backend
+from fusewright._explain import explain
+from fusewright._pass import FusionPass, installed
+from fusewright.report import Report, Site
+
+__all__ = ["FusionPass", "Report", "Site", "backend", "explain", "installed", "ops"]
+
+_backend.register_unless_installed()

@@ -1,0 +1,103 @@
+"""One graph's way through the passes: recognise, merge, choose, rewrite."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+from torch.fx import Graph, Node
+
+from fusewright._settings import Settings
+from fusewright.kernels.launch import UnsupportedError
+from fusewright.lowerings import inductor, profit, registry
+from fusewright.passes import adaln, glu, merge_norm, merge_rope, residual_gate, rope
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.neighbours import Neighbours
+from fusewright.passes.region import DeclinedError
+from fusewright.passes.rewrite import rewrite
+from fusewright.passes.site import Fusion, Match, NearMiss
+from fusewright.report import Site, source_of
+
+# The order matters: `a + b * c` is also half of a rotation, and the tail of a norm.
+_RECOGNISERS = (rope.recognise, glu.recognise, adaln.recognise, residual_gate.recognise)
+_MERGES = (merge_rope.merge, merge_norm.merge)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Verdict:
+    fusion: Fusion
+    provider: str | None
+    objection: str | None = None
+
+
+def run(graph: Graph, settings: Settings) -> list[Site]:
+    facts = GraphFacts(graph)
+    with facts.planning():
+        alone, misses = _recognise(facts, settings)
+        merged = [fusion for merge in _MERGES for fusion in merge(list(alone), facts)]
+        verdicts = _choose([*merged, *alone.values()], Neighbours(list(alone.values()), facts), settings)
+
+    sites = {miss.root: Site(miss.family, "declined", source_of(miss.root), miss.reason) for miss in misses}
+    sites |= {match.root: _site(match, verdict) for match, verdict in verdicts.items()}
+    chosen = [(v.fusion, v.provider) for v in dict.fromkeys(verdicts.values()) if v.provider and not v.objection]
+    for fusion, _ in chosen:
+        inductor.register(fusion.op)
+    if chosen:
+        rewrite(graph, chosen, facts)
+    return [sites[root] for root in sorted(sites, key=facts.position.__getitem__)]
+
+
+def _recognise(facts: GraphFacts, settings: Settings) -> tuple[dict[Match, Fusion], list[NearMiss]]:
+    """Every recogniser runs, so that skipping one family does not hand its chains to another."""
+    alone, misses = {}, []
+    for found in itertools.chain.from_iterable(recognise(facts) for recognise in _RECOGNISERS):
+        if isinstance(found, NearMiss):
+            misses.append(found)
+        elif found.family in settings.families:
+            try:
+                alone[found] = found.fusion(facts)
+            except DeclinedError as error:
+                misses.append(NearMiss(found.family, found.root, str(error)))
+    return alone, [miss for miss in misses if miss.family in settings.families]
+
+
+def _choose(widest_first: Iterable[Fusion], neighbours: Neighbours, settings: Settings) -> dict[Match, _Verdict]:
+    """Gives each match to the first fusion that is accepted. A match that none takes keeps the first objection."""
+    verdicts: dict[Match, _Verdict] = {}
+    taken: set[Node] = set()
+    for fusion in widest_first:
+        roots = [*fusion.region.roots, *(match.root for match in fusion.matches)]
+        if taken.isdisjoint(roots):
+            verdict = _judge(fusion, neighbours, taken, settings)
+            if verdict.objection is None:
+                taken.update(roots, fusion.region.endings)
+            for match in fusion.matches:
+                if verdict.objection is None or match not in verdicts:
+                    verdicts[match] = verdict
+    return verdicts
+
+
+def _judge(fusion: Fusion, neighbours: Neighbours, taken: set[Node], settings: Settings) -> _Verdict:
+    op, call = fusion.op, fusion.example_call
+    around = neighbours.around(fusion, taken) if settings.policy == "profitable" else None
+    refused = []
+    for provider in registry.candidates(op, call, settings.provider):
+        try:
+            provider.prepare(op, call)
+        except UnsupportedError as error:
+            refused.append(_Verdict(fusion, None, str(error)))
+            continue
+        objection = profit.objection(op, call, provider, around) if around else None
+        if objection is None:
+            return _Verdict(fusion, provider.name)
+        if provider.name != "reference" or settings.provider:
+            refused.append(_Verdict(fusion, provider.name, objection))
+    return refused[0] if refused else _Verdict(fusion, None, f"no kernel runs on {registry.device_of(call).type}")
+
+
+def _site(match: Match, verdict: _Verdict) -> Site:
+    outcome = "kept" if verdict.objection else "fused"
+    return Site(
+        match.family, outcome, source_of(match.root), verdict.objection, verdict.fusion.op.name, verdict.provider
+    )

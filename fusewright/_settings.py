@@ -1,0 +1,49 @@
+"""The settings that every way in takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from fusewright.lowerings.registry import provider_named
+
+FAMILIES = ("rope", "glu", "adaln", "residual_gate")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    families: tuple[str, ...] = FAMILIES
+    policy: str = "profitable"
+    provider: str | None = None
+    codegen: str = "inductor"
+
+    @staticmethod
+    def parse(given: dict[str, Any]) -> Settings:
+        for name in given:
+            _check("setting", name, ("only", "skip", "policy", "provider", "codegen"))
+        only = FAMILIES if given.get("only") is None else _families("only", given["only"])
+        skip = _families("skip", given.get("skip") or ())
+        settings = Settings(
+            tuple(family for family in FAMILIES if family in only and family not in skip),
+            **{name: value for name, value in given.items() if name not in ("only", "skip")},
+        )
+        _check("policy", settings.policy, ("profitable", "always"))
+        _check("codegen", settings.codegen, ("inductor", "none"))
+        if settings.provider is not None:
+            provider_named(settings.provider)
+        return settings
+
+
+def _families(setting: str, given: Any) -> list[str]:
+    if not isinstance(given, Iterable):
+        raise ValueError(f"{setting} takes a family or several, not {given!r}; choose from {', '.join(FAMILIES)}")
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        _check("family", name, FAMILIES)
+    return names
+
+
+def _check(what: str, value: Any, valid: Collection[str]) -> None:
+    if value not in valid:
+        raise ValueError(f"unknown {what} {value!r}; choose from {', '.join(valid)}")

@@ -1,0 +1,1 @@
+"""Kernels, the plans that launch them, and their tuning tables. Knows nothing of FX."""

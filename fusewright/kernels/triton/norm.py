@@ -1,0 +1,130 @@
+"""Residual gate, norm and modulation, in one pass over rows held in registers."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright._sizes import count
+from fusewright.kernels import launch, tuning
+from fusewright.kernels.triton.rows import coordinates, gathered, load_row, row_block, total_eps
+
+_MAX_WIDTH = 32768  # a wider row no longer fits in registers
+
+
+# fmt: off
+@triton.jit
+def fusewright_norm(
+    out, sum_out,
+    x, x0, x1, x2, x3,
+    branch, branch0, branch1, branch2, branch3,
+    gate, gate0, gate1, gate2, gate3,
+    gate_index, gate_index0, gate_index1, gate_index2, gate_index_limit,
+    weight, weight0, weight1, weight2, weight3,
+    bias, bias0, bias1, bias2, bias3,
+    scale, scale0, scale1, scale2, scale3,
+    shift, shift0, shift1, shift2, shift3,
+    index, index0, index1, index2, index_limit,
+    dynamic_eps, rows, size1, size2,
+    EPS: tl.constexpr, EPS_ON_DEVICE: tl.constexpr, SCALE_OFFSET: tl.constexpr, CENTER: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+):
+    # fmt: on
+    row = row_block(tl.program_id(0), rows, ROWS)
+    valid = row < rows
+    at = coordinates(row, size1, size2)
+    gate_at = gathered(at, valid, gate_index, gate_index0, gate_index1, gate_index2, gate_index_limit)
+    table_at = gathered(at, valid, index, index0, index1, index2, index_limit)
+    start = row.to(tl.int64) * WIDTH
+
+    # A row is held as a tuple of blocks, so that a width such as 5120 is not padded to 8192.
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    held = ()
+    partial = tl.zeros((ROWS, BLOCK), tl.float32)
+    for block in tl.static_range(BLOCKS):
+        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        value = load_row(x, x0, x1, x2, x3, at, lanes, mask, ALIGN)
+        if branch is not None:
+            update = load_row(branch, branch0, branch1, branch2, branch3, at, lanes, mask, ALIGN)
+            if gate is not None:
+                update *= load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
+            value += update
+        held = held + (value,)  # noqa: RUF005 (Triton has no starred expressions)
+        partial += value if CENTER else value * value
+
+    if sum_out is not None:  # after the loop, since no load may pass a store
+        for block in tl.static_range(BLOCKS):
+            lanes, mask = _block(block, valid, WIDTH, BLOCK)
+            tl.store(sum_out + start + lanes, held[block], mask=mask)
+
+    if CENTER:
+        mean = tl.sum(partial, 1, keep_dims=True) / WIDTH
+        partial = tl.zeros((ROWS, BLOCK), tl.float32)
+        for block in tl.static_range(BLOCKS):
+            lanes, mask = _block(block, True, WIDTH, BLOCK)
+            centered = tl.where(mask, held[block] - mean, 0.0)
+            partial += centered * centered
+    inverse_std = tl.rsqrt(tl.sum(partial, 1, keep_dims=True) / WIDTH + total_eps(EPS, dynamic_eps, EPS_ON_DEVICE))
+
+    for block in tl.static_range(BLOCKS):
+        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        value = (held[block] - mean if CENTER else held[block]) * inverse_std
+        if weight is not None:
+            value *= load_row(weight, weight0, weight1, weight2, weight3, at, lanes, mask, ALIGN)
+        if bias is not None:
+            value += load_row(bias, bias0, bias1, bias2, bias3, at, lanes, mask, ALIGN)
+        if scale is not None:
+            value *= SCALE_OFFSET + load_row(scale, scale0, scale1, scale2, scale3, table_at, lanes, mask, ALIGN)
+        if shift is not None:
+            value += load_row(shift, shift0, shift1, shift2, shift3, table_at, lanes, mask, ALIGN)
+        tl.store(out + start + lanes, value, mask=mask)
+
+
+@triton.jit
+def _block(block: tl.constexpr, valid, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    lanes = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return lanes, (lanes < WIDTH) & valid
+
+
+def plan_adaln(out: Tensor, call: Any) -> list[launch.Launch]:
+    return [_plan("adaln", call, out, None, call.x, None, None, None)]
+
+
+def plan_residual_adaln(outputs: tuple[Tensor, Tensor], call: Any) -> list[launch.Launch]:
+    total, out = outputs
+    return [_plan("residual_adaln", call, out, total, call.residual, call.gate, call.branch, call.gate_index)]
+
+
+def _plan(
+    table: str,
+    call: Any,
+    out: Tensor,
+    sum_out: Tensor | None,
+    x: Tensor,
+    gate: Tensor | None,
+    branch: Tensor | None,
+    gate_index: Tensor | None,
+) -> launch.Launch:
+    width = launch.constant(out.shape[-1])
+    if not 0 < width <= _MAX_WIDTH:
+        raise launch.UnsupportedError(f"the norm kernel holds rows of 1 to {_MAX_WIDTH} channels, not {width}")
+    operands = {
+        "x": (x, None),
+        "branch": (branch, None),
+        "gate": (gate, "gate_index"),
+        "weight": (call.weight, None),
+        "bias": (call.bias, None),
+        "scale": (call.scale, "index"),
+        "shift": (call.shift, "index"),
+    }
+    arguments = launch.row_arguments(out.shape, operands, index=call.index, gate_index=gate_index)
+
+    tile = tuning.tile(table, out.device, count(out.shape[:-1]))
+    rows, warps = tile.fit(width)
+    block = min(launch.power_of_two_above(width), max(warps * tuning.WARP * launch.VECTOR // rows, launch.VECTOR))
+    arguments |= {"out": out, "sum_out": sum_out, "dynamic_eps": call.dynamic_eps}
+    arguments |= {"EPS": call.eps, "EPS_ON_DEVICE": launch.is_on_device(call.dynamic_eps, out.device)}
+    arguments |= {"SCALE_OFFSET": call.scale_offset, "CENTER": call.norm == "layer"}
+    arguments |= {"WIDTH": width, "ROWS": rows, "BLOCK": block}
+    return launch.Launch(fusewright_norm, launch.blocks(arguments["rows"], rows), warps, arguments, ("out", "sum_out"))

@@ -1,0 +1,94 @@
+"""Puts a planned Triton launch into Inductor's wrapper, beside Inductor's own kernels.
+
+The plan is made from the layouts that Inductor chose, so no operand is copied to suit the kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fusewright import _torch
+from fusewright.kernels.launch import Launch, Pointer
+
+
+def lower(plan: Callable[[Any, Any], list[Launch]], call: Any, examples: Any) -> Any:
+    """Emits the launches for a call on Inductor's IR, and returns outputs that are laid out like `examples`."""
+    boxes: dict[int, Any] = {}
+
+    def stand_in(box: Any) -> torch.Tensor:
+        fake = fake_like(box := _in_memory(box))
+        boxes[id(fake)] = box
+        return fake
+
+    outputs = _torch.pytree.tree_map(_empty_like, examples)
+    arguments, fake_outputs = _torch.pytree.tree_map_only(_torch.ir.IRNode, stand_in, (vars(call), outputs))
+    for launch in plan(SimpleNamespace(**arguments), fake_outputs):
+        _emit(launch, {name: _to_ir(value, boxes) for name, value in launch.arguments.items()})
+    return outputs
+
+
+def fake_like(box: Any) -> torch.Tensor:
+    sizes = box.get_size()
+    strides = box.maybe_get_stride() or _torch.ir.FlexibleLayout.contiguous_strides(sizes)
+    shape, steps = map(_torch.inductor_utils.convert_shape_to_symint, (sizes, strides))
+    with _torch.V.fake_mode:
+        return torch.empty_strided(shape, steps, dtype=box.get_dtype(), device=box.get_device())
+
+
+def _in_memory(box: Any) -> Any:
+    realized = _torch.ir.ExternKernel.realize_input(box)
+    _torch.ir.as_storage_and_layout(realized, freeze=True)
+    return _torch.ir.TensorBox(realized)
+
+
+def _empty_like(example: torch.Tensor) -> Any:
+    sizes, strides = map(_torch.inductor_utils.convert_shape_to_inductor, (example.shape, example.stride()))
+    return _torch.lowering.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
+
+
+def _to_ir(value: Any, boxes: dict[int, Any]) -> Any:
+    if isinstance(value, Pointer):
+        box, offset = boxes[id(value.tensor)], _to_ir(value.offset, boxes)
+        return box if offset == 0 else _torch.lowering.as_strided(box, [1], [1], offset)
+    if isinstance(value, torch.Tensor):
+        return boxes[id(value)]
+    return value.node.expr if isinstance(value, torch.SymInt) else value
+
+
+def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
+    node_type, wrap = _torch.ir.UserDefinedTritonKernel, _torch.triton_kernel_wrap
+    newer = {"launch_kwargs": ()} if "launch_kwargs" in inspect.signature(node_type.__init__).parameters else {}
+    with _declared_writes([name for name in launch.writes if arguments[name] is not None], arguments):
+        node_type(
+            kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(launch.kernel, launch.num_warps)),
+            grid=[(_to_ir(launch.programs, {}), 1, 1)],
+            tma_descriptor_metadata={},
+            kernel_args=arguments,
+            **newer,
+        )
+
+
+@functools.cache
+def _with_warps(kernel: Any, num_warps: int) -> Any:
+    """Inductor reads launch options only from an autotuner. With one configuration, nothing is tuned."""
+    import triton
+
+    return triton.autotune([triton.Config({}, num_warps=num_warps, num_stages=1)], key=[])(kernel)
+
+
+def _declared_writes(written: list[str], arguments: dict[str, Any]) -> Any:
+    """Tells Inductor what the kernel writes. It would otherwise compile the kernel at every site to find out."""
+    wrap, dependencies = _torch.triton_kernel_wrap, _torch.dependencies
+    if not hasattr(wrap, "identify_accessed_tensors"):
+        return mock.patch.object(wrap, "identify_mutated_tensors", return_value=written)
+    read = [name for name, value in arguments.items() if isinstance(value, _torch.ir.IRNode) and name not in written]
+    sets = (dependencies.OrderedSet(map(dependencies.StarDep, names)) for names in (read, written, []))
+    accesses = wrap.TensorAccesses(dependencies.ReadWrites(*sets), can_fuse_epilogue=False)
+    return mock.patch.object(wrap, "identify_accessed_tensors", return_value=accesses)

@@ -1,0 +1,14 @@
+"""The fused ops, for direct use. Each is also `torch.ops.fusewright.<name>`.
+
+An op is defined by one PyTorch function: its signature is the schema, and its body is both the fallback and
+the oracle that kernels are tested against. Ops compute in at least float32 and round once.
+"""
+
+from fusewright.ops._adaln import adaln, residual_adaln
+from fusewright.ops._glu import glu
+from fusewright.ops._qk_rope import qk_rope
+from fusewright.ops._residual_gate import residual_gate
+from fusewright.ops._rope import rope
+from fusewright.ops._rotary_embedding import rotary_embedding
+
+__all__ = ["adaln", "glu", "qk_rope", "residual_adaln", "residual_gate", "rope", "rotary_embedding"]

@@ -1,0 +1,69 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops._define import fused_op
+from fusewright.ops._operands import FLOATS, check_activation, working_dtype
+from fusewright.ops._rope import rotate
+
+
+def by_head(name: str, x: Tensor, positions: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+    """Views `x` as `[*tokens, heads, head_size]`, and the positions as `[*tokens, 1]`."""
+    # Tokens have as many axes as the positions, unless one of the two is batched and the other flat.
+    for axes in (positions.ndim, 3 - positions.ndim):
+        tokens, rest = x.shape[:axes], x.shape[axes:]
+        if tokens != positions.shape and (axes == positions.ndim or tokens.numel() != positions.numel()):
+            continue
+        if len(rest) == 2 and rest[1] == head_size:
+            return x, positions.reshape(*tokens, 1)
+        if len(rest) == 1 and rest[0] % head_size == 0:
+            return x.unflatten(-1, (rest[0] // head_size, head_size)), positions.reshape(*tokens, 1)
+    raise ValueError(
+        f"{name} has shape {list(x.shape)}, but positions of shape {list(positions.shape)} need one token each, "
+        f"ending in [heads * {head_size}] or [heads, {head_size}]"
+    )
+
+
+def _check(call: Any) -> None:
+    positions, cache, offset = call.positions, call.cos_sin_cache, call.rope_dim_offset
+    if positions.dtype != torch.int64 or positions.ndim not in (1, 2):
+        raise ValueError(f"positions must be int64 [T] or [B, S], not {positions.dtype} {list(positions.shape)}")
+    if cache.dtype not in FLOATS or cache.ndim != 2 or cache.numel() == 0 or cache.shape[1] % 2:
+        raise ValueError(
+            "cos_sin_cache must be floating-point [max_position, rotary_dim], not empty, with an even rotary_dim; "
+            f"it is {cache.dtype} {list(cache.shape)}"
+        )
+    if offset < 0 or offset + cache.shape[1] > call.head_size:
+        raise ValueError(f"cannot rotate {cache.shape[1]} channels from offset {offset} in a head of {call.head_size}")
+    for name, x in (("query", call.query), ("key", call.key)):
+        if x is not None:
+            check_activation(name, x)
+            by_head(name, x, positions, call.head_size)
+            if not x.device == positions.device == cache.device:
+                raise ValueError(f"{name}, positions and cos_sin_cache must be on one device")
+
+
+@fused_op(_check, mutates=("query", "key"))
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+) -> None:
+    """Rotates `query` and `key` in place, by the rows of `cos_sin_cache` at `positions`.
+
+    Both end in `heads * head_size` or `heads, head_size`, and may be views of a packed QKV. A row of the cache is
+    cos and then sin, and its width says how many channels rotate, from `rope_dim_offset`. `is_neox` pairs halves
+    rather than neighbours. Positions outside the cache are clamped to it.
+    """
+    for x in (query,) if key is None else (query, key):
+        heads, index = by_head("query", x, positions, head_size)
+        dtype = working_dtype(x, cos_sin_cache)
+        cos, sin = cos_sin_cache[index.clamp(0, len(cos_sin_cache) - 1)].to(dtype).chunk(2, -1)
+        channels = heads[..., rope_dim_offset : rope_dim_offset + cos_sin_cache.shape[1]]
+        channels.copy_(rotate(channels.to(dtype), cos, sin, not is_neox, None, 0, inverse, None))

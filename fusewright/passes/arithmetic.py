@@ -1,0 +1,191 @@
+"""Reads arithmetic as polynomials, so that operand order, grouping and spelling drop out."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fusewright.ops._operands import FLOATS
+from fusewright.passes import kinds
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.values import argument, aten, dtype, example, is_tensor, op_of, prims, source
+
+Monomial = frozenset[tuple[Node, float]]  # atoms and their powers
+Polynomial = dict[Monomial, float]
+
+ONE: Monomial = frozenset()
+_MAX_DEPTH = 12
+_POWERS = {aten.square: 2.0, aten.reciprocal: -1.0, aten.sqrt: 0.5, aten.rsqrt: -0.5}
+
+
+class Term(NamedTuple):
+    coefficient: float
+    factors: tuple[tuple[Node, float], ...]
+
+
+def is_float(value: Any) -> bool:
+    return is_tensor(value) and dtype(value) in FLOATS
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of one dtype is a value of the other."""
+    return wide == narrow or wide.itemsize > narrow.itemsize
+
+
+def number(value: Any) -> float | None:
+    """A constant, whether it is a Python number or a filled tensor."""
+    if op_of(value) in kinds.FILLS:
+        position = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}.get(op_of(value))
+        fill = 0.0 if position is None else number(argument(value, position, "fill_value"))
+        # A narrow tensor rounds its fill value.
+        return fill if fill is None or dtype(value).itemsize >= 4 or fill in (0, 0.5, 1, -1, 2) else None
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def terms(node: Node) -> list[Term] | None:
+    """One arithmetic op as a sum of products of its operands."""
+    op, args = op_of(node), node.args
+    if op in (aten.add, aten.sub, aten.rsub):
+        left, right = (args[1], args[0]) if op is aten.rsub else args[:2]
+        sign = 1 if op is aten.add else -1
+        found = [[(left, 1)], [(sign, 1), (argument(node, 2, "alpha", 1), 1), (right, 1)]]
+    elif op is aten.addcmul:
+        found = [[(args[0], 1)], [(argument(node, 3, "value", 1), 1), (args[1], 1), (args[2], 1)]]
+    elif op is prims.fma:
+        found = [[(args[0], 1), (args[1], 1)], [(args[2], 1)]]
+    elif op is aten.mul:
+        found = [[(args[0], 1), (args[1], 1)]]
+    elif op in (aten.div, aten.true_divide) and node.kwargs.get("rounding_mode") is None:
+        found = [[(args[0], 1), (args[1], -1)]]
+    elif op is aten.neg:
+        found = [[(-1, 1), (args[0], 1)]]
+    elif op in _POWERS or (op is aten.pow and number(args[1])):
+        found = [[(args[0], _POWERS.get(op) or number(args[1]))]]  # type: ignore[list-item]
+    else:
+        return None
+    products = [_term(factors) for factors in found]
+    return None if None in products else [term for term in products if term and (term.coefficient or term.factors)]
+
+
+def _term(factors: Iterable[tuple[Any, Any]]) -> Term | None:
+    coefficient, nodes = 1.0, []
+    for factor, power in factors:
+        constant = number(factor)
+        if constant is None and isinstance(factor, Node):
+            nodes.append((factor, float(power)))
+        elif constant is not None and (constant > 0 or power == 1):
+            coefficient *= constant**power
+        elif constant and power == -1:
+            coefficient /= constant
+        else:
+            return None
+    return Term(coefficient, tuple(nodes))
+
+
+def _alias_of(node: Node, rounding: bool) -> Node | None:
+    """The input whose values a node repeats: through a copy, a broadcast, a cast or `x * 1`."""
+    op = op_of(node)
+    if op in kinds.COPIES or op in kinds.EXPANDS or op in kinds.CASTS:
+        inner = source(node)
+    elif (found := terms(node)) and len(found) == 1 and found[0].coefficient == 1 and len(found[0].factors) == 1:
+        inner = found[0].factors[0][0] if found[0].factors[0][1] == 1 else None
+    else:
+        return None
+    if not (is_float(node) and is_float(inner)):
+        return None
+    outer_value, inner_value = example(node), example(inner)
+    if outer_value.device != inner_value.device:
+        return None
+    if rounding:
+        return inner
+    # Stop at float64, which ops compute in only if an operand has it, and at a copy that makes rows contiguous.
+    exact = holds(outer_value.dtype, inner_value.dtype) and (
+        dtype(node) != torch.float64 or dtype(inner) == dtype(node)
+    )
+    return inner if exact and (op not in kinds.COPIES or lanes_are_dense(inner_value)) else None
+
+
+def lanes_are_dense(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 0 or (isinstance(tensor.stride(-1), int) and tensor.stride(-1) <= 1)
+
+
+def stored(node: Node) -> Node:
+    """The node to read for a value: the same numbers, before any widening, copy or broadcast."""
+    while inner := _alias_of(node, rounding=False):
+        node = inner
+    return node
+
+
+def computed(node: Node) -> Node:
+    """The node that computes a value, before any cast. Whoever skips a rounding must check that it may."""
+    while inner := _alias_of(node, rounding=True):
+        node = inner
+    return node
+
+
+def expand(node: Node, opens: Callable[[Node], bool], facts: GraphFacts, depth: int = _MAX_DEPTH) -> Polynomial:
+    """Multiplies out the nodes that `opens` accepts. Every other value is an atom.
+
+    Nothing cancels: a term or a power that sums to zero stays, because `inf - inf` is not zero.
+    """
+    inner = computed(node)
+    found = terms(inner) if depth and is_float(inner) and opens(inner) else None
+    if found is None:
+        return {monomial(facts.canonical(stored(node))): 1.0}
+    total: Polynomial = {}
+    for term in found:
+        product = {ONE: term.coefficient}
+        for factor, power in term.factors:
+            product = multiply(product, _raise(expand(factor, opens, facts, depth - 1), factor, power, facts))
+        total = add(total, product)
+    return total
+
+
+def _raise(base: Polynomial, node: Node, power: float, facts: GraphFacts) -> Polynomial:
+    if power == 1:
+        return base
+    (atoms, coefficient), *others = base.items() or [(ONE, 0.0)]
+    if others or not coefficient or not power.is_integer():
+        return {frozenset({(facts.canonical(stored(node)), power)}): 1.0}
+    return {frozenset((atom, own * power) for atom, own in atoms): coefficient**power}
+
+
+def monomial(*atoms: Node | None) -> Monomial:
+    return frozenset((atom, float(n)) for atom, n in collections.Counter(filter(None, atoms)).items())
+
+
+def add(left: Polynomial, right: Polynomial) -> Polynomial:
+    return left | {atoms: left.get(atoms, 0.0) + coefficient for atoms, coefficient in right.items()}
+
+
+def multiply(left: Polynomial, right: Polynomial) -> Polynomial:
+    total: Polynomial = {}
+    for first, a in left.items():
+        for second, b in right.items():
+            powers = dict(first)
+            for atom, power in second:
+                powers[atom] = powers.get(atom, 0.0) + power
+            total = add(total, {frozenset(powers.items()): a * b})
+    return total
+
+
+def close(left: float, right: float) -> bool:
+    """Equal to float32 precision."""
+    return math.isclose(left, right, rel_tol=2e-7)
+
+
+def equal(left: Polynomial, right: Polynomial) -> bool:
+    return left.keys() == right.keys() and all(close(left[atoms], right[atoms]) for atoms in left)
+
+
+def split_offset(node: Node) -> tuple[float, Node] | None:
+    """Reads `constant + x`."""
+    match terms(node):
+        case [Term(offset, ()), Term(1.0, ((x, 1.0),))] | [Term(1.0, ((x, 1.0),)), Term(offset, ())]:
+            return offset, x
+    return None

@@ -1,0 +1,49 @@
+"""Evaluates small index tensors that depend on no input, such as those that `roll` decomposes into."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from fusewright import _torch
+from fusewright._sizes import count, hint
+from fusewright.passes import kinds
+from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, prims, shape
+
+_MAX_LENGTH = 1 << 16
+_MAX_DEPTH = 12
+
+
+class _NotConstantError(Exception):
+    pass
+
+
+def constant_indices(node: Any) -> tuple[list[int], list[torch.SymInt]] | None:
+    """A vector of indices, and the symbolic sizes that were taken at their hints to compute it."""
+    if not is_tensor(node) or dtype(node) not in (torch.int32, torch.int64) or len(shape(node)) != 1:
+        return None
+    hinted: list[torch.SymInt] = []
+
+    def run(value: Any, depth: int) -> Any:
+        if not isinstance(value, Node):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+        if isinstance(example(value), torch.SymInt):
+            hinted.append(example(value))
+            return hint(example(value))
+        if not is_tensor(value) or count(shape(value)) > _MAX_LENGTH or depth > _MAX_DEPTH:
+            raise _NotConstantError
+        if value.op == "get_attr" and value.name.startswith("_tensor_constant"):
+            return getattr(value.graph.owning_module, str(value.target)).cpu()
+        if not (callable(value.target) and (kinds.is_fusible(value) or op_of(value) in (prims.iota, aten.arange))):
+            raise _NotConstantError
+        args, kwargs = map_aggregate((value.args, value.kwargs), lambda item: run(item, depth + 1))
+        return value.target(*args, **kwargs)
+
+    try:
+        with _torch.disable_dispatch_modes():
+            return run(node, 0).tolist(), hinted
+    except _NotConstantError:
+        return None

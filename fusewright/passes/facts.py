@@ -1,0 +1,100 @@
+"""What recognisers need to know about a graph as a whole."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusewright import _torch
+from fusewright._sizes import count
+from fusewright.passes import kinds
+from fusewright.passes.values import Expr, aten, example, is_tensor, op_of, prims
+
+_OTHER_PURE_OPS = {prims.iota, aten.arange, aten.sym_size}
+
+
+class GraphFacts:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = list(graph.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        self.fake_mode = _torch.detect_fake_mode([example(node) for node in self.nodes if node.op == "placeholder"])
+        self.writes: list[int] = []  # where in-place ops stand
+        self.claimed: set[Node] = set()  # parts of a site that an earlier recogniser found
+        self.norms: dict[Node, Any] = {}  # plain norms by their result, for wider ops to take in
+        self._canonical: dict[Node, Node] = {}
+        self._weights: set[Node] = set()
+        self._learned = _parameters(self.nodes)
+
+        seen: dict[Hashable, Node] = {}
+        for node in self.nodes:
+            if node.op == "call_function" and kinds.mutates(node):
+                self.writes.append(self.position[node])
+                seen.clear()
+            elif node.op == "call_function" and (kinds.is_fusible(node) or op_of(node) in _OTHER_PURE_OPS):
+                self._canonical[node] = seen.setdefault(self._call_key(node), node)
+            self._classify(node)
+
+    def canonical(self, node: Node) -> Node:
+        """The first node that computes the same value. Inference graphs repeat their views and casts."""
+        return self._canonical.get(node, node)
+
+    def key(self, value: Any) -> Hashable:
+        """Equal for values that are computed alike, planned or not."""
+        if isinstance(value, Node):
+            symbolic = example(value)
+            return symbolic.node.expr if isinstance(symbolic, torch.SymInt) else self.canonical(value)
+        if isinstance(value, Expr):
+            return self._call_key(value)
+        if isinstance(value, list | tuple):
+            return tuple(map(self.key, value))
+        return value.node.expr if isinstance(value, torch.SymInt) else repr(value)
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether a value is the same for every input, as a norm's weight is and a modulation is not.
+
+        That is anything computed from parameters alone, and any scalar or vector that comes straight from the inputs.
+        """
+        return node in self._learned or node in self._weights
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """A scope in which fake ops add no guards, so that a site that is kept costs nothing."""
+        shape_env = self.fake_mode.shape_env if self.fake_mode else None
+        with self.tracing(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with self.fake_mode or contextlib.nullcontext(), _torch.enable_python_dispatcher(), torch.no_grad():
+            yield
+
+    def _call_key(self, value: Node | Expr) -> Hashable:
+        return value.target, self.key(value.args), tuple((name, self.key(item)) for name, item in value.kwargs.items())
+
+    def _classify(self, node: Node) -> None:
+        if node.op == "placeholder":
+            if not is_tensor(node) or example(node).ndim <= 1:
+                self._weights.add(node)
+            return
+        inputs = [item for item in node.all_input_nodes if not isinstance(example(item), torch.SymInt)]
+        if node.op == "get_attr" or (inputs and self._learned.issuperset(inputs)):
+            self._learned.add(node)
+        elif node.op == "call_function" and all(map(self.is_weight, inputs)):
+            # A vector that turns to run along an outer axis has one value per token or sample.
+            along_lanes = not is_tensor(node) or count(example(node).shape[:-1]) == 1
+            if kinds.is_fusible(node) and along_lanes:
+                self._weights.add(node)
+
+
+def _parameters(nodes: list[Node]) -> set[Node]:
+    """The graph's inputs that are a module's parameters and buffers, where torch.compile says which."""
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    metadata = getattr(_torch.TracingContext.try_get(), "fw_metadata", None)
+    # The positions describe the forward graph, not a backward graph or a subgraph.
+    if metadata is None or len(metadata.input_info) != len(inputs) or any("tangents" in n.name for n in inputs):
+        return set()
+    return {inputs[position] for position in metadata.static_input_indices}

@@ -1,0 +1,164 @@
+"""Gated activations: `activation(gate) * up`, with both operands at full size."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusewright._sizes import count, same_shape
+from fusewright.passes import kinds
+from fusewright.passes.activations import (
+    Activation,
+    FunctionsOf,
+    clamp_bounds,
+    identify,
+    nonlinearity,
+    operands,
+    product,
+)
+from fusewright.passes.arithmetic import computed, expand, is_float, split_offset, stored, terms
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.frame import Frame
+from fusewright.passes.region import between
+from fusewright.passes.site import Fusion, Match, NearMiss, fuse
+from fusewright.passes.values import Value, aten, call, cast, dtype, is_tensor, op_of, shape, source
+
+_REACH = 8  # how many ops may lie between a nonlinearity and its variable, or the product that it enters
+
+
+@dataclasses.dataclass(eq=False)
+class Glu(Match):
+    family = "glu"
+
+    gate: Node
+    ups: list[Node]  # the other factors, a full-size one first
+    activation: Activation
+
+    @property
+    def fit(self) -> tuple[int, bool]:
+        """Greater for a reading that leaves less of the product outside the op."""
+        return -len(self.ups) + (self.activation.name not in ("sigmoid", "tanh")), self.activation.gain == 1
+
+    def fusion(self, facts: GraphFacts) -> Fusion:
+        frame = Frame.of(self.root, len(shape(self.root)))
+        gate, gate_limit = _unclamped(self.gate, lambda low, high: low is None)
+        up, arguments = self._up()
+        arguments |= {"activation": self.activation.name, "slope": self.activation.slope, "gate_limit": gate_limit}
+        return fuse(
+            facts,
+            "glu",
+            arguments | frame.operands(gate=gate, up=up),
+            matches=[self],
+            activations=[gate, up],
+            results=lambda out: [frame.result(out)],
+        )
+
+    def _up(self) -> tuple[Value, dict[str, Any]]:
+        first, *others = self.ups
+        if others or self.activation.gain != 1:
+            wide = cast(first, torch.promote_types(dtype(first), torch.float32))
+            factors = [*others, *([] if self.activation.gain == 1 else [self.activation.gain])]
+            return functools.reduce(functools.partial(call, aten.mul.Tensor), factors, wide), {}
+        offset, inner = split_offset(first) or (0.0, first)
+        up, limit = _unclamped(stored(inner), lambda low, high: low == -high)
+        return up, {"up_limit": limit, "up_offset": offset}
+
+
+def _unclamped(node: Node, fits: Any) -> tuple[Node, float | None]:
+    """Reads a clamp that ends with an upper limit and that the op can apply."""
+    outer = computed(node)
+    low, high = clamp_bounds(outer) or (None, None)
+    if high is None:
+        return node, None
+    inner = stored(source(outer))
+    if low is None and (bounds := clamp_bounds(inner)) and bounds[1] is None:
+        low, inner = bounds[0], stored(source(inner))
+    return (inner, high) if fits(low, high) and is_float(inner) and dtype(inner) == dtype(node) else (node, None)
+
+
+def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
+    reaching: dict[Node, dict[Node, int]] = {}  # the nonlinearities behind a node, and how far
+    best: dict[Node, Glu | NearMiss] = {}
+    for node in facts.nodes:
+        if node in facts.claimed or not (inputs := operands(node)) or not is_float(node):
+            continue
+        near = {a: steps + 1 for item in inputs for a, steps in reaching.get(item, {}).items() if steps < _REACH}
+        reaching[node] = near | ({node: 0} if nonlinearity(node) else {})
+        if _is_product(node) and shape(node):
+            for anchor in near:
+                for match in _matches(node, anchor, facts):
+                    if _improves(match, best.get(anchor)):
+                        best[anchor] = match
+
+    found: dict[Node, Glu | NearMiss] = {}
+    for match in best.values():  # tanh(a) * sigmoid(b) has two readings
+        if _improves(match, found.get(match.root)):
+            found[match.root] = match
+    for match in found.values():
+        if isinstance(match, Glu):
+            facts.claimed |= between([match.gate], match.ups, [match.root], facts)
+    return list(found.values())
+
+
+def _improves(match: Glu | NearMiss, known: Glu | NearMiss | None) -> bool:
+    return known is None or (isinstance(match, Glu) and (isinstance(known, NearMiss) or match.fit > known.fit))
+
+
+def _is_product(node: Node) -> bool:
+    return len(terms(node) or ()) == 1
+
+
+def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | NearMiss]:
+    """Splits a product into a function of one variable and the rest, for each variable that the anchor may have."""
+    for gate in _variables(anchor, facts):
+        at_probes = FunctionsOf(gate, facts)
+        if not same_shape(shape(gate), shape(root)) or at_probes(anchor) is None:
+            continue
+
+        def mixes(node: Node, at_probes: FunctionsOf = at_probes, depth: int = 4) -> bool:
+            if not depth or not _is_product(node) or at_probes(node) is not None:
+                return False
+            return any(at_probes(f) is not None or mixes(computed(f), at_probes, depth - 1) for f in operands(node))
+
+        ((atoms, coefficient),) = expand(root, mixes, facts).items()
+        own = [(values, power) for atom, power in atoms if (values := at_probes(atom)) is not None]
+        others = [(atom, power) for atom, power in atoms if at_probes(atom) is None]
+        if not own or not all(power == 1 and is_float(atom) for atom, power in others):
+            continue
+        ups = sorted((atom for atom, _ in others), key=lambda atom: (-count(shape(atom)), facts.position[atom]))
+        # x * sigmoid(f(x)) is an activation, not a gated one.
+        if not any(same_shape(shape(up), shape(root)) and not _derives(gate, up, facts) for up in ups):
+            continue
+        try:
+            values = product(coefficient, own)
+        except (ArithmeticError, ValueError):
+            continue
+        if activation := identify(values):
+            yield Glu(root, gate, ups, activation)
+        elif abs(values[0]) < 0.01 * abs(values[-1]) < 10:
+            yield NearMiss("glu", root, "the gate's activation is close to none that the op has")
+
+
+def _variables(anchor: Node, facts: GraphFacts) -> list[Node]:
+    found: dict[Node, None] = {}
+    level = [anchor]
+    for _ in range(_REACH):
+        level = [facts.canonical(stored(item)) for node in level for item in operands(node) if is_float(item)]
+        level = [node for node in dict.fromkeys(level) if node not in found]
+        found |= dict.fromkeys(level)
+    return list(found)
+
+
+def _derives(node: Node, origin: Node, facts: GraphFacts, depth: int = _REACH) -> bool:
+    """Whether a node is an elementwise function of `origin` and of nothing else as large."""
+    if facts.canonical(computed(node)) is facts.canonical(computed(origin)):
+        return True
+    if not depth or not (kinds.is_pointwise(node) or op_of(node) in kinds.CASTS):
+        return False
+    large = [item for item in node.all_input_nodes if is_tensor(item) and same_shape(shape(item), shape(node))]
+    return bool(large) and all(_derives(item, origin, facts, depth - 1) for item in large)

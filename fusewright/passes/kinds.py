@@ -1,0 +1,66 @@
+"""Kinds of ATen op, whether or not Inductor has decomposed them."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusewright.passes.values import aten, op_of, prims, source
+
+COPIES = {aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy}
+CASTS = {prims.convert_element_type, aten._to_copy, aten.to, aten.type_as}
+EXPANDS = {aten.expand, aten.expand_as, aten.broadcast_to}
+RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten}
+RESHAPES |= {aten.view_as, aten.reshape_as}
+PERMUTES = {aten.permute, aten.transpose, aten.t}
+SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
+SLICES = {aten.slice, aten.narrow, aten.select}
+COMPLEX_VIEWS = {aten.view_as_real, aten.view_as_complex}
+JOINS = {aten.cat, aten.stack, aten.complex}
+SCATTERS = {aten.slice_scatter, aten.select_scatter}
+SHUFFLES = {prims.rev, aten.flip, aten.roll, aten.repeat, aten.index, aten.index_select, aten.constant_pad_nd}
+REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.var_mean, aten.amax, aten.amin, aten.linalg_vector_norm}
+NORMS = {aten.native_layer_norm, aten.layer_norm, aten.rms_norm, aten._fused_rms_norm}
+FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros, aten.scalar_tensor}
+
+_VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten.detach, aten._conj}
+_MOVES = _VIEWS | COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
+
+
+def is_view(value: Any) -> bool:
+    """Whether a value shares its input's memory, and so costs nothing."""
+    if op_of(value) is operator.getitem:
+        return op_of(source(value)) in SPLITS
+    return op_of(value) in _VIEWS and value.target is not aten.view.dtype
+
+
+def is_move(value: Any) -> bool:
+    """Whether a value's elements are its inputs' elements, at most cast."""
+    return is_view(value) or (op_of(value) in _MOVES and op_of(value) is not aten.view)
+
+
+def is_pointwise(value: Any) -> bool:
+    tags = getattr(value.target, "tags", ())
+    return op_of(value) is prims.fma or (torch.Tag.pointwise in tags and not has_effect(value))
+
+
+def is_fusible(value: Any) -> bool:
+    """Whether Inductor generates code for a value, and so may fuse it with its neighbours."""
+    if op_of(value) is operator.getitem and not is_view(value):
+        return is_fusible(source(value))
+    return is_move(value) or is_pointwise(value) or op_of(value) in REDUCTIONS | NORMS | FILLS | {aten.embedding}
+
+
+def mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema.is_mutable if schema else "mutation" in getattr(node.target, "__name__", "")
+
+
+def has_effect(node: Node) -> bool:
+    """Whether a node's place in the graph matters: it writes, draws random numbers, or is not known to us."""
+    if node.target is operator.getitem:
+        return False
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return True
+    return mutates(node) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

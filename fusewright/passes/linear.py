@@ -1,0 +1,135 @@
+"""Writes a chain, lane by lane, as a sum of products with one tensor: `out[d] = Σ x[a(d)] · table[f(d)]`."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fusewright._sizes import same
+from fusewright.passes import kinds
+from fusewright.passes.arithmetic import number, terms
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.lanes import Read, UntraceableError
+from fusewright.passes.moves import step
+from fusewright.passes.values import argument, aten, dtype, is_tensor, op_of, shape, source
+
+_MAX_DEPTH = 24
+
+
+class Product(NamedTuple):
+    read: Read  # of x; it carries the coefficient
+    factors: tuple[Read, ...]  # each covers at least the lanes of `read`
+
+
+def summed_pair(node: Node) -> int | None:
+    """The axis that a node sums over, if that has size 2."""
+    if op_of(node) is not aten.sum or len(axes := argument(node, 1, "dim") or ()) != 1 or not shape(source(node)):
+        return None
+    return axes[0] % len(shape(source(node))) if same(shape(source(node))[axes[0]], 2) else None
+
+
+def multiplies_pairs(node: Node) -> bool:
+    return op_of(node) is aten.bmm and same(shape(source(node))[-1], 2)
+
+
+def summands(node: Node) -> list[list[Node]]:
+    """The parts that a node is added or assembled from, each as the factors that it is linear in."""
+    op = op_of(node)
+    if (found := terms(node)) is not None:
+        return [[factor for factor, power in term.factors if power == 1] for term in found]
+    if multiplies_pairs(node):
+        return [node.all_input_nodes]
+    if op in kinds.JOINS:
+        return [[part] for part in node.all_input_nodes]
+    if op in kinds.SCATTERS or op is aten.copy:
+        return [[argument(node, 1, "src")]]  # the base may be overwritten whole
+    if kinds.is_move(node) or summed_pair(node) is not None:
+        return [[source(source(node) if op is operator.getitem else node)]]
+    return []
+
+
+class LinearChain:
+    """The nodes behind one result."""
+
+    def __init__(self, facts: GraphFacts) -> None:
+        self._facts = facts
+        self._sources: dict[Node, tuple[int, frozenset[Node]]] = {}
+
+    def sources(self, node: Node, depth: int = _MAX_DEPTH) -> frozenset[Node]:
+        """The nodes that every part of this one is a multiple of."""
+        if self._sources.get(node, (-1,))[0] < depth:
+            parts = [part for part in summands(node) if not _is_zero(part)] if depth and is_tensor(node) else []
+            found = [frozenset().union(*(self.sources(factor, depth - 1) for factor in part)) for part in parts]
+            common = frozenset.intersection(*found) if found else frozenset()
+            self._sources[node] = depth, common | {self._facts.canonical(node)}
+        return self._sources[node][1]
+
+    def products(self, read: Read, x: Node, factors: tuple[Read, ...] = (), depth: int = 0) -> Iterator[Product]:
+        """Raises `UntraceableError` unless the read is linear in `x`."""
+        if self._facts.canonical(read.node) is x:
+            yield Product(read.at(x), factors)
+        elif depth > _MAX_DEPTH or self._facts.position[read.node] < self._facts.position[x]:
+            if number(read.node) != 0:
+                raise UntraceableError
+        elif number(read.node) != 0:
+            for earlier, *others in self._parts(read, x):
+                yield from self.products(earlier, x, (*factors, *others), depth + 1)
+
+    def _parts(self, read: Read, x: Node) -> list[list[Read]]:
+        """One step back. In each part, the first read leads to `x` and the others multiply it."""
+        node = read.node
+        if (axis := summed_pair(node)) is not None:
+            insert = not argument(node, 2, "keepdim", False)
+            return [[read.indexed(source(node), axis, _all(read, k), insert)] for k in (0, 1)]
+        if multiplies_pairs(node):
+            left, right = node.args
+            rows, columns = (
+                [read.indexed(m, axis, _all(read, k)) for k in (0, 1)] for m, axis in ((left, 2), (right, 1))
+            )
+            return [self._x_first(list(pair), x, 1) for pair in zip(rows, columns, strict=True)]
+        found = terms(node)
+        if found is None:
+            return [[earlier] for earlier in step(read)]
+        parts = []
+        for term in found:
+            if any(
+                p != 1 or not is_tensor(f) or dtype(f).is_complex != dtype(node).is_complex for f, p in term.factors
+            ):
+                raise UntraceableError
+            part = self._x_first([read.broadcast_from(factor) for factor, _ in term.factors], x, term.coefficient)
+            parts += _complex_product(part) if dtype(node).is_complex and len(part) > 1 else [part]
+        return parts
+
+    def _x_first(self, reads: list[Read], x: Node, coefficient: float) -> list[Read]:
+        leading = [read for read in reads if len(reads) == 1 or x in self.sources(read.node)]
+        if len(leading) != 1:
+            raise UntraceableError
+        others = [read.scaled(1 / read.coefficient) for read in reads if read is not leading[0]]
+        return [leading[0].scaled(coefficient), *others]
+
+
+def _is_zero(part: list[Node]) -> bool:
+    return len(part) == 1 and number(part[0]) == 0
+
+
+def _all(read: Read, index: int) -> Iterator[int]:
+    return itertools.repeat(index, len(read.lanes))
+
+
+def _complex_product(part: list[Read]) -> list[list[Read]]:
+    """`(a + bi)(c + di) = (ac - bd) + (bc + ad)i`"""
+    if len(part) != 2:
+        raise UntraceableError
+    x, table = part
+    axis = len(x.axes) - 1
+    real, imaginary = (table.indexed(table.node, len(table.axes) - 1, _all(table, k)) for k in (0, 1))
+    crossed = [
+        [own.indexed(own.node, axis, _all(own, 1 - k)).scaled(sign), imaginary]
+        for k, sign in ((0, -1), (1, 1))
+        for own in x.where(axis, lambda index, k=k: index == k)  # type: ignore[misc]
+    ]
+    return [[x, real], *crossed]

@@ -1,0 +1,80 @@
+"""What Inductor would have fused into a chain, and can no longer once the chain is an op."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from fusewright._sizes import count
+from fusewright.lowerings.profit import Surroundings
+from fusewright.passes import kinds
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.site import Fusion
+from fusewright.passes.values import Expr, aten, dtype, is_tensor, op_of, shape, source
+
+
+class Neighbours:
+    def __init__(self, alone: Sequence[Fusion], facts: GraphFacts) -> None:
+        self._facts = facts
+        # A table that many sites read is written once.
+        self._readers = collections.Counter(facts.key(base) for fusion in alone for base in _bases(fusion.call))
+
+    def around(self, fusion: Fusion, written: set[Node]) -> Surroundings:
+        """`written` holds the results of the fusions chosen so far, which are in memory anyway."""
+        region = fusion.region
+        extra_bytes = extra_launches = 0.0
+        for key, base in {self._facts.key(base): base for base in _bases(fusion.call)}.items():
+            if _is_computed_inline(base) and base not in written:
+                share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
+                extra_bytes += 2 * _bytes(base) * share
+                extra_launches += share
+        for root, stored in zip(region.roots, region.dtypes, strict=True):
+            users = [user for user in _consumers(root, region.endings) if user not in region.inside]
+            # A residual sum is left out: its later users would read its two inputs instead.
+            if (
+                users
+                and all(map(kinds.is_fusible, users))
+                and not (fusion.op.name == "residual_adaln" and root is region.roots[0])
+            ):
+                extra_bytes += 2 * count(shape(root)) * stored.itemsize
+                extra_launches += 1 / len(region.roots)
+        return Surroundings(
+            extra_bytes=extra_bytes,
+            extra_launches=extra_launches,
+            shares_work=bool(region.shared),
+            is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
+            scatters=any(op_of(node) in kinds.SCATTERS for node in region.inside),
+        )
+
+
+def _bases(call: Expr) -> Iterator[Any]:
+    """The tensors whose memory the operands are views of."""
+    for argument in call.args:
+        for value in argument if isinstance(argument, list) else [argument]:
+            if is_tensor(value) and shape(value):
+                while kinds.is_view(value):
+                    value = source(value)
+                yield value
+
+
+def _is_computed_inline(base: Any) -> bool:
+    if isinstance(base, Expr):
+        return True
+    if base.op != "call_function" or not kinds.is_fusible(base) or dtype(base).is_complex:
+        return False
+    return all(kinds.is_fusible(user) for user in _consumers(base))
+
+
+def _consumers(node: Node, also_through: Sequence[Node] = ()) -> Iterator[Node]:
+    for user in node.users:
+        if kinds.is_view(user) or user in also_through:
+            yield from _consumers(user, also_through)
+        elif op_of(user) is not aten.sym_size:
+            yield user
+
+
+def _bytes(value: Any) -> int:
+    return count(shape(value)) * dtype(value).itemsize

@@ -1,0 +1,169 @@
+"""Finds LayerNorm and RMSNorm over the last axis, built in or written out, by their statistic."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from fusewright._sizes import hint, same, same_shape
+from fusewright.passes import kinds
+from fusewright.passes.arithmetic import ONE, Monomial, close, computed, expand, is_float, number, stored, terms
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.lanes import symbols
+from fusewright.passes.values import Value, argument, aten, dtype, example, is_tensor, op_of, shape, source
+
+_FLOAT32_EPS, _FLOAT64_EPS = 2.0**-23, 2.0**-52
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    x: Value
+    kind: str
+    eps: float
+    dynamic_eps: Node | None = None
+    weight: Node | None = None
+    bias: Node | None = None
+    pinned: frozenset[Any] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchor:
+    """A norm, as it appears in a polynomial: `gain * node ** power * x`, or just `node` if that is the whole norm."""
+
+    node: Node
+    norm: Norm
+    power: float | None = None
+    gain: float = 1.0
+
+    def is_input(self, node: Node, facts: GraphFacts) -> bool:
+        """Whether a node is x, centred if the norm centres it."""
+        if self.power is None:
+            return False
+        x = _uncentred(node, facts) if self.norm.kind == "layer" else node
+        return x is not None and _same_values(x, self.norm.x, facts)
+
+
+def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
+    if not is_float(node) or not shape(node):
+        return None
+    builtin = source(node) if op_of(node) is operator.getitem and node.args[1] == 0 else node
+    if op_of(builtin) in kinds.NORMS:
+        return _builtin(node, builtin)
+    root = _unkept(node)
+    match terms(root):
+        case [(1.0, ((base, power),))] if abs(power) == 0.5 and (found := _statistic(base, facts)):
+            norm, factor = found
+            # Without its axis of size 1, a statistic would be broadcast along the wrong one.
+            if same_shape(shape(node), [*shape(norm.x)[:-1], 1]):
+                return Anchor(node, norm, -2 * power, math.sqrt(factor))
+    return None
+
+
+def _builtin(node: Node, op: Node) -> Anchor | None:
+    x, is_layer = source(op), op_of(op) in (aten.native_layer_norm, aten.layer_norm)
+    if len(argument(op, 1, "normalized_shape")) != 1:
+        return None
+    weight, bias = argument(op, 2, "weight"), argument(op, 3, "bias") if is_layer else None
+    eps = argument(op, 3 + is_layer, "eps", 1e-5 if is_layer else None)
+    if eps is None:
+        eps = _FLOAT64_EPS if dtype(x).itemsize == 8 else _FLOAT32_EPS
+    return (
+        Anchor(node, Norm(stored(x), "layer" if is_layer else "rms", eps, None, weight, bias)) if number(eps) else None
+    )
+
+
+def _unkept(node: Node) -> Node:
+    """Looks through the unsqueeze that stands in for `keepdim`."""
+    if op_of(node) in kinds.RESHAPES and is_tensor(node) and same_shape(shape(node), [*shape(source(node)), 1]):
+        return computed(source(node))
+    return node
+
+
+def _statistic(base: Node, facts: GraphFacts) -> tuple[Norm, float] | None:
+    """Reads `factor * (variance + eps)`."""
+    polynomial = expand(base, lambda node: True, facts, depth=4)
+    eps, dynamic_eps, found = polynomial.pop(ONE, 0.0), None, []
+    for atoms, coefficient in polynomial.items():
+        scalar = computed(next(iter(atoms))[0])
+        if is_float(scalar) and not shape(scalar) and coefficient == 1 and dynamic_eps is None:
+            dynamic_eps = scalar if [power for _, power in atoms] == [1] else False
+        else:
+            found.append(_variance(atoms, coefficient, facts))
+    if len(found) != 1 or found[0] is None or dynamic_eps is False:
+        return None
+    norm, factor = found[0]
+    if factor <= 0 or (dynamic_eps is not None and not close(factor, 1)):
+        return None
+    return dataclasses.replace(norm, eps=eps if close(factor, 1) else eps / factor, dynamic_eps=dynamic_eps), factor
+
+
+def _variance(atoms: Monomial, coefficient: float, facts: GraphFacts) -> tuple[Norm, float] | None:
+    """Reads a multiple of the variance or the mean square."""
+    if (read := _reduction(atoms, coefficient)) is None:
+        return None
+    node, factor, pinned = read
+    if op_of(node) is aten.var or (op_of(node) is aten.var_mean and _is_output(atoms, 0)):
+        x = stored(source(node))
+        biased = node.kwargs.get("correction") == 0 or argument(node, 2, "unbiased") is False
+        return (Norm(x, "layer", 0.0, pinned=pinned), factor) if biased else None
+    if op_of(node) not in (aten.mean, aten.sum):
+        return None
+    match terms(computed(source(node))):
+        case [(1.0, ((x, 2.0),))]:
+            pass
+        case [(1.0, ((x, 1.0), (again, 1.0)))] if _same_values(x, again, facts):
+            pass
+        case _:
+            return None
+    if not is_float(x) or not same_shape(shape(stored(x)), shape(source(node))):
+        return None
+    centred = _uncentred(x, facts)
+    return Norm(centred or stored(x), "layer" if centred else "rms", 0.0, pinned=pinned), factor
+
+
+def _reduction(atoms: Monomial, coefficient: float) -> tuple[Node, float, frozenset[Any]] | None:
+    """Reads a reduction over the last axis, and how many times the corresponding mean it is."""
+    tensors = [(atom, power) for atom, power in atoms if is_tensor(atom)]
+    if len(tensors) != 1 or tensors[0][1] != 1:
+        return None
+    node = _unkept(computed(tensors[0][0]))
+    node = source(node) if op_of(node) is operator.getitem else node
+    if op_of(node) not in kinds.REDUCTIONS or not is_float(source(node)) or not shape(source(node)):
+        return None
+    *outer, width = shape(source(node))
+    if argument(node, 1, "dim") not in ([-1], [len(outer)], (-1,), (len(outer),), -1, len(outer)):
+        return None
+    sizes = [(example(atom), power) for atom, power in atoms if not is_tensor(atom)]
+    if op_of(node) is not aten.sum:
+        return None if sizes else (node, coefficient, frozenset())
+    if len(sizes) == 1 and sizes[0][1] == -1 and same(sizes[0][0], width):
+        return node, coefficient, frozenset()
+    return None if sizes else (node, coefficient * hint(width), symbols([width]))
+
+
+def _is_output(atoms: Monomial, place: int) -> bool:
+    """Whether a `var_mean` is read at this place."""
+    return any(is_tensor(atom) and _unkept(computed(atom)).args[1] == place for atom, _ in atoms)
+
+
+def _uncentred(node: Node, facts: GraphFacts) -> Node | None:
+    """The x of `x - mean(x)`."""
+    match sorted(terms(computed(node)) or (), key=lambda term: term.coefficient):
+        case [(-1.0, ((subtracted, 1.0),)), (1.0, ((x, 1.0),))] if is_float(x) and is_float(subtracted):
+            mean = expand(subtracted, lambda _: True, facts, depth=2)
+        case _:
+            return None
+    read = _reduction(*next(iter(mean.items()))) if len(mean) == 1 else None
+    if read is None or read[2] or not same_shape(shape(subtracted), [*shape(x)[:-1], 1]) or not close(read[1], 1):
+        return None
+    op = op_of(read[0])
+    is_mean = op in (aten.mean, aten.sum) or (op is aten.var_mean and _is_output(next(iter(mean)), 1))
+    return stored(x) if is_mean and _same_values(source(read[0]), x, facts) else None
+
+
+def _same_values(left: Any, right: Any, facts: GraphFacts) -> bool:
+    return facts.canonical(computed(left)) is facts.canonical(computed(right))

@@ -1,0 +1,88 @@
+"""Residual gates: `residual + gate * branch`, with a gate that depends on the data."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+from torch.fx import Node
+
+from fusewright._sizes import count, same_shape
+from fusewright.passes.arithmetic import Term, computed, is_float, stored, terms
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.frame import Frame
+from fusewright.passes.gather import ungathered
+from fusewright.passes.site import Fusion, Match, NearMiss, fuse
+from fusewright.passes.values import shape
+
+
+@dataclasses.dataclass(eq=False)
+class Residual(Match):
+    """A residual sum. It is a site of its own only if it has a gate; without one it can still join a norm."""
+
+    family = "residual_gate"
+
+    residual: Node
+    gate: Node | None
+    branch: Node
+
+    def arguments(self, frame: Frame, facts: GraphFacts, index_name: str) -> dict[str, Any]:
+        (gate,), index = ungathered([self.gate], facts)
+        operands = frame.operands(residual=self.residual, branch=self.branch) | frame.operands(index, gate=gate)
+        return operands | {index_name: frame.index(index)}
+
+    def fusion(self, facts: GraphFacts) -> Fusion:
+        frame = Frame.of(self.root, len(shape(self.root)) - 1)
+        return fuse(
+            facts,
+            "residual_gate",
+            self.arguments(frame, facts, "index"),
+            matches=[self],
+            activations=[self.residual, self.branch],
+            results=lambda out: [frame.result(out)],
+        )
+
+
+def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
+    return [gate for node in facts.nodes if node not in facts.claimed and (gate := _gated(node, facts))]
+
+
+def plain_sum(root: Node) -> Residual | None:
+    match terms(root):
+        case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))] if _is_full(left, root) and _is_full(right, root):
+            return Residual(root, stored(left), None, stored(right))
+    return None
+
+
+def _gated(root: Node, facts: GraphFacts) -> Residual | None:
+    summands = terms(root) or []
+    if len(summands) != 2 or not is_float(root) or not shape(root):
+        return None
+    readings = []
+    for first, second in itertools.permutations(summands):
+        match first, _opened(second, facts):
+            case Term(1.0, ((residual, 1.0),)), Term(1.0, ((a, 1.0), (b, 1.0))) if is_float(a) and is_float(b):
+                gate, branch = sorted(map(stored, (a, b)), key=lambda factor: _size(factor, facts))
+                is_data = not facts.is_weight(gate) and not facts.is_weight(branch) and shape(gate) and shape(branch)
+                if is_data and _is_full(residual, root) and facts.canonical(gate) is not facts.canonical(branch):
+                    readings.append(Residual(root, stored(residual), gate, branch))
+    return readings[0] if readings else None
+
+
+def _opened(term: Term, facts: GraphFacts) -> Term | None:
+    """A summand as a product, unless that product belongs to another site."""
+    match term:
+        case Term(1.0, ((node, 1.0),)):
+            found = terms(computed(node)) or []
+            return found[0] if len(found) == 1 and computed(node) not in facts.claimed else None
+    return term
+
+
+def _size(factor: Node, facts: GraphFacts) -> tuple[int, bool]:
+    """Of two factors, the gate is the smaller, or else the gathered one."""
+    return count(shape(factor)), ungathered([factor], facts)[1] is None
+
+
+def _is_full(operand: Node, root: Node) -> bool:
+    return is_float(operand) and same_shape(shape(stored(operand)), shape(root))

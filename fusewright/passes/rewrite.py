@@ -1,0 +1,159 @@
+"""Edits the graph for the fusions that were chosen: all of them, or if anything fails, none."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from fusewright import _torch
+from fusewright._sizes import hint
+from fusewright.passes import kinds
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.schedule import early_users
+from fusewright.passes.site import Fusion
+from fusewright.passes.values import Expr, Value, aten, call, evaluate, example, is_tensor, op_of, permute, source
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+
+
+def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
+    """Replaces each fusion's region with a call to its op, on the named provider."""
+    editor = _Editor(graph, facts)
+    with facts.tracing(), _undone_on_error(graph):
+        for symbol in sorted(frozenset().union(*(fusion.pinned for fusion, _ in chosen)), key=str):
+            shape_env = facts.fake_mode.shape_env
+            shape_env.evaluate_expr(sympy.Eq(symbol, shape_env.backed_var_to_val[symbol]))
+        for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
+            editor.apply(fusion, provider)
+        graph.lint()
+    editor.erase_what_died()
+
+
+class _Editor:
+    def __init__(self, graph: Graph, facts: GraphFacts) -> None:
+        self._graph, self._facts = graph, facts
+        self._replaced: dict[Value, Node] = {}
+        self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
+        self._at: Node
+
+    def apply(self, fusion: Fusion, provider: str) -> None:
+        region = fusion.region
+        self._at = max(region.roots)
+        fusion.call.kwargs["provider"] = provider
+        with self._graph.inserting_before(self._at):
+            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args))
+            results = [
+                self._laid_out(self._emit(result), root)
+                for result, root in zip(fusion.results, region.roots, strict=True)
+            ]
+        for root, result in zip(region.roots, results, strict=True):
+            self._replace(root, result)
+        for node in sorted(region.endings):  # they now carry the stored dtype
+            if op_of(node) in kinds.CASTS:
+                self._replace(node, source(node))
+            else:
+                node.meta["val"] = evaluate(node)
+                node.meta.pop("tensor_meta", None)
+        for node in sorted(early_users(results, lambda user: user < self._at)):
+            self._at.prepend(node)
+
+    def erase_what_died(self) -> None:
+        pending = [value for value in self._replaced if isinstance(value, Node)]
+        while pending:
+            node = pending.pop()
+            if node.op == "call_function" and not node.users and not node._erased and not kinds.has_effect(node):
+                pending += node.all_input_nodes
+                self._graph.erase_node(node)
+
+    def _replace(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        self._replaced[old] = new
+
+    def _emit(self, value: Any) -> Any:
+        if isinstance(value, Node | Expr) and value in self._replaced:
+            return self._emit(self._replaced[value])
+        if isinstance(value, list | tuple):
+            return [self._emit(item) for item in value]
+        if isinstance(value, torch.SymInt):
+            return self._size(value.node.expr)
+        if not isinstance(value, Expr):
+            return value
+        args = self._emit(value.args)
+        key = (
+            value.target,
+            repr(args),
+            repr(value.kwargs),
+            bisect.bisect(self._facts.writes, self._facts.position[self._at]),
+        )
+        if key not in self._emitted or self._emitted[key] > self._at:
+            self._emitted[key] = self._node(value, args)
+        return self._emitted[key]
+
+    def _node(self, value: Expr, args: Sequence[Any]) -> Node:
+        node = self._graph.call_function(value.target, tuple(args), value.kwargs)
+        node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
+        node.meta["val"] = evaluate(node)
+        return node
+
+    def _laid_out(self, result: Node, root: Node) -> Node:
+        """Gives a result its root's strides, which later views and the caller may rely on."""
+        new, old = example(result), example(root)
+        axes = [axis for axis in range(old.ndim) if hint(old.shape[axis]) > 1]
+        if all(hint(new.stride(axis)) == hint(old.stride(axis)) for axis in axes) or not hint(old.numel()):
+            return result
+        order = sorted(range(old.ndim), key=lambda axis: -hint(old.stride(axis)))
+        dense: Value = call(aten.clone.default, permute(result, order), memory_format=torch.contiguous_format)
+        return self._emit(permute(dense, [order.index(axis) for axis in range(old.ndim)]))
+
+    def _size(self, size: sympy.Expr) -> Any:
+        """A symbolic size as a node, built from those that define its symbols."""
+        if size.is_Integer:
+            return int(size)
+        if size in self._sizes:
+            return self._emit(self._sizes[size])
+        functions = _torch.sympy_functions
+        operators = {sympy.Add: operator.add, sympy.Mul: operator.mul, functions.FloorDiv: operator.floordiv}
+        operators |= {functions.Mod: operator.mod, functions.PythonMod: operator.mod, sympy.Pow: operator.pow}
+        operators |= {functions.Max: torch.sym_max, functions.Min: torch.sym_min}
+        combine = next(function for kind, function in operators.items() if isinstance(size, kind))
+        return self._emit(functools.reduce(functools.partial(call, combine), map(self._size, size.args)))
+
+    @functools.cached_property
+    def _sizes(self) -> dict[sympy.Expr, Value]:
+        found: dict[sympy.Expr, Value] = {}
+        for node in self._facts.nodes:
+            value = example(node)
+            if isinstance(value, torch.SymInt) and (node.op == "placeholder" or value.node.expr.is_Symbol):
+                found.setdefault(value.node.expr, node)
+            elif is_tensor(node):
+                for axis, size in enumerate(value.shape):
+                    if isinstance(size, torch.SymInt) and (node.op == "placeholder" or size.node.expr.is_Symbol):
+                        found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
+        return found
+
+
+@contextlib.contextmanager
+def _undone_on_error(graph: Graph) -> Iterator[None]:
+    saved = {node: (node.args, node.kwargs, node.meta.copy()) for node in graph.nodes}
+    try:
+        yield
+    except BaseException:
+        for node, state in saved.items():
+            node.args, node.kwargs, node.meta = state
+        added = [node for node in graph.nodes if node not in saved]
+        for node in added:
+            node.args, node.kwargs = (), {}
+        for node in added:
+            graph.erase_node(node)
+        for before, after in itertools.pairwise(saved):
+            before.append(after)
+        raise

@@ -1,0 +1,188 @@
+"""Rotary embeddings: any chain in which lanes pair up as `(a, b) -> (a * cos - b * sin, b * cos + a * sin)`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from fusewright._sizes import count, hint
+from fusewright.passes import kinds
+from fusewright.passes.arithmetic import is_float, lanes_are_dense, number, terms
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.frame import Frame
+from fusewright.passes.gather import ungathered
+from fusewright.passes.lanes import Read, UntraceableError
+from fusewright.passes.linear import LinearChain, multiplies_pairs, summands, summed_pair
+from fusewright.passes.moves import earliest
+from fusewright.passes.pairing import MIN_ROTARY, Pairing, read_rotation
+from fusewright.passes.region import DeclinedError, between
+from fusewright.passes.rope_tables import TableBuilder
+from fusewright.passes.site import Fusion, Match, NearMiss, fuse
+from fusewright.passes.values import Value, aten, dtype, example, is_tensor, op_of, reshape, shape
+
+_MAX_PRODUCTS = 4
+_MAX_CANDIDATES = 10
+_MAX_WIDTH = 1 << 14
+
+
+@dataclasses.dataclass(eq=False)
+class Rotation(Match):
+    family = "rope"
+
+    x: Read
+    cos: Value
+    sin: Value
+    inverse: bool
+    pairing: Pairing
+    outer_rank: int
+    pinned: frozenset[Any]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        pairing = self.pairing
+        return {
+            "interleaved": pairing.interleaved,
+            "interleaved_out": pairing.interleaved_out,
+            "rotary_dim": pairing.rotary_dim // pairing.groups,
+            "offset": pairing.offset,
+            "inverse": self.inverse,
+        }
+
+    def frame(self, root: Node) -> Frame:
+        return Frame.of(root, self.outer_rank, self.outer_rank + 1 + (self.pairing.groups > 1))
+
+    def input(self, read: Read) -> Value:
+        """A read of x, or of what x is made from, as the op takes it: groups get an axis of their own."""
+        view, groups = read.view(self.outer_rank), self.pairing.groups
+        return view if groups == 1 else reshape(view, [*shape(view)[:-1], groups, self.pairing.width // groups])
+
+    def fusion(self, facts: GraphFacts) -> Fusion:
+        frame = self.frame(self.root)
+        (cos, sin), index = ungathered([self.cos, self.sin], facts)
+        arguments = {"x": frame.operand(self.input(self.x)), "index": frame.index(index)}
+        return fuse(
+            facts,
+            "rope",
+            arguments | frame.operands(index, cos=cos, sin=sin) | self.options,
+            matches=[self],
+            activations=[self.x.node],
+            results=lambda out: [reshape(frame.result(out), shape(self.root))],
+            pinned=self.pinned,
+        )
+
+
+class _Mark(NamedTuple):
+    """What reaches a node through sums and moves alone."""
+
+    products: int
+    rotations: frozenset[Rotation] = frozenset()
+
+
+def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
+    marks: dict[Node, _Mark] = {}
+    found: dict[Node, Rotation | NearMiss] = {}
+    for node in facts.nodes:
+        mark = _mark(node, marks)
+        if mark is None:
+            continue
+        if _may_be_root(node, mark) and (match := _match(node, facts)):
+            if not mark.rotations:
+                found[node] = match
+            elif isinstance(match, Rotation) and match.pairing.rotary_dim < match.pairing.width:
+                # The same rotation, now with the channels that pass through.
+                found.pop(next(iter(mark.rotations)).root, None)
+                found[node] = match
+            if isinstance(match, Rotation) and node in found:
+                mark = _Mark(mark.products, frozenset({match}))
+        marks[node] = mark
+    for match in found.values():
+        if isinstance(match, Rotation):
+            facts.claimed |= between([match.x.node], [], [match.root], facts)
+    return [match for match in found.values() if isinstance(match, Rotation) or match.root not in facts.claimed]
+
+
+def _mark(node: Node, marks: dict[Node, _Mark]) -> _Mark | None:
+    """Counts products, to find cheaply the few nodes in which each lane may be a sum of two."""
+    if node.op != "call_function" or not is_tensor(node):
+        return None
+    parts = [part for part in summands(node) if len(part) != 1 or number(part[0]) != 0]
+    if multiplies_pairs(node) or (op_of(node) is aten.mul and dtype(node).is_complex):
+        return _Mark(2)
+    reaching = [_Mark(1) if len(part) > 1 else marks.get(part[0]) if part else None for part in parts]
+    if op_of(node) in kinds.SCATTERS:
+        reaching.append(marks.get(node.all_input_nodes[0]))
+    known = [mark for mark in reaching if mark is not None]
+    rotations = frozenset().union(*(mark.rotations for mark in known))
+    if not known:
+        return None
+    if terms(node) is None and summed_pair(node) is None:
+        return _Mark(max(mark.products for mark in known), rotations)
+    products = sum(mark.products for mark in known) * (1 if summed_pair(node) is None else 2)
+    return _Mark(products) if len(known) == len(parts) and products <= _MAX_PRODUCTS and not rotations else None
+
+
+def _may_be_root(node: Node, mark: _Mark) -> bool:
+    if mark.products < 2 or not is_float(node) or not count(shape(node)):
+        return False
+    joins = op_of(node) in kinds.JOINS | kinds.SCATTERS
+    if mark.rotations:
+        return joins and len(mark.rotations) == 1
+    return joins or not kinds.is_move(node) or op_of(node) in kinds.RESHAPES | kinds.COMPLEX_VIEWS | kinds.PERMUTES
+
+
+def _match(root: Node, facts: GraphFacts) -> Rotation | NearMiss | None:
+    """Tries as x each node that the whole chain is a multiple of, the nearest first."""
+    chain, size = LinearChain(facts), count(shape(root))
+    sources = [node for node in chain.sources(root) if is_float(node) and count(shape(node)) >= size]
+    sources.sort(key=facts.position.__getitem__, reverse=True)
+    reason = None
+    for lane_axes, x in itertools.product(_lane_axes(root), sources[:_MAX_CANDIDATES]):
+        try:
+            if rotation := _rotation(root, lane_axes, x, chain, facts):
+                return rotation
+        except UntraceableError:
+            continue
+        except DeclinedError as error:
+            reason = reason or str(error)
+    reason = reason or _other_axis(root, sources, facts)
+    return NearMiss("rope", root, reason) if reason else None
+
+
+def _lane_axes(root: Node) -> list[int]:
+    """Pairs lie along the last axis, or along the last two before they are flattened."""
+    sizes = [hint(size) for size in shape(root)]
+    options = [1] * bool(sizes) + [2] * (len(sizes) > 1 and 2 in sizes[-2:])
+    return [axes for axes in options if MIN_ROTARY <= count(sizes[-axes:]) <= _MAX_WIDTH]
+
+
+def _rotation(root: Node, lane_axes: int, x: Node, chain: LinearChain, facts: GraphFacts) -> Rotation | None:
+    start = Read.of(root, lane_axes)
+    fit = read_rotation(list(chain.products(start, x)), len(start.lanes))
+    if fit is None or fit[0].outer_axes != start.outer_axes:
+        return None
+    read, pairing, cos_entries, sin_entries = fit
+
+    def holds_all_of_x(earlier: Read) -> bool:
+        whole = earlier.coefficient == 1 and earlier.outer_axes == start.outer_axes
+        return whole and is_float(earlier.node) and lanes_are_dense(example(earlier.node))
+
+    read, outer_rank = earliest(read, holds_all_of_x), len(shape(root)) - lane_axes
+    tables = TableBuilder(pairing, outer_rank, dtype(read.node), facts)
+    cos, sin = tables.build(cos_entries, may_negate=False), tables.build(sin_entries, may_negate=True)
+    return Rotation(
+        root, read, cos.value, sin.value, sin.negated, pairing, outer_rank, read.pinned | cos.pinned | sin.pinned
+    )
+
+
+def _other_axis(root: Node, sources: list[Node], facts: GraphFacts) -> str | None:
+    """Names a sum of two products of one tensor that is shuffled in a way the lanes cannot follow."""
+    shuffles = kinds.JOINS | kinds.SHUFFLES | kinds.SCATTERS
+    x = next((node for node in sources if node is not facts.canonical(root)), None)
+    if x is None or len(terms(root) or ()) != 2 or count(shape(x)) != count(shape(root)):
+        return None
+    if any(op_of(node) in shuffles for node in between([x], [], [root], facts)):
+        return "it mixes elements along an axis other than the last, or by indices that depend on the data"
+    return None

@@ -1,0 +1,74 @@
+"""What recognisers find, and what may replace it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from torch.fx import Node
+
+from fusewright.ops._define import OPS, FusedOp
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.region import DeclinedError, Region, region_between
+from fusewright.passes.values import Expr, Value, call, example, nodes_in
+
+
+@dataclasses.dataclass(eq=False)
+class Match:
+    """A chain that computes one family's function, and ends at `root`."""
+
+    family: ClassVar[str]
+    root: Node
+
+    def fusion(self, facts: GraphFacts) -> Fusion:
+        """This chain alone as one op. Raises `DeclinedError` if the op would not compute the same."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False)
+class NearMiss:
+    family: str
+    root: Node
+    reason: str
+
+
+@dataclasses.dataclass(eq=False)
+class Fusion:
+    """One op that could replace one or more matches."""
+
+    matches: Sequence[Match]
+    op: FusedOp
+    call: Expr
+    results: list[Value]  # one for each root of the region
+    region: Region
+    pinned: frozenset[Any]  # symbols that must keep their hinted values
+
+    @property
+    def example_call(self) -> Any:
+        return self.op.bind(*example(self.call.args))
+
+
+def fuse(
+    facts: GraphFacts,
+    name: str,
+    arguments: dict[str, Any],
+    *,
+    matches: Sequence[Match],
+    activations: Sequence[Any],
+    results: Callable[[Expr], list[Value]],
+    roots: Sequence[Node] = (),
+    dtype_names: Sequence[str] = ("out_dtype",),
+    pinned: frozenset[Any] = frozenset(),
+) -> Fusion:
+    """Plans an op between its full-size inputs, the `activations`, and the roots, which it writes in the dtypes
+    that they are stored in.
+    """
+    inputs, operands = list(nodes_in(activations)), list(nodes_in(list(arguments.values())))
+    region = region_between(inputs, operands, roots or [match.root for match in matches], facts)
+    for dtype_name, stored in zip(dtype_names, region.dtypes, strict=True):
+        if arguments.setdefault(dtype_name, stored) != stored:
+            raise DeclinedError("the outputs differ in dtype")
+    op = OPS[name]
+    planned = call(op.overload, *vars(op.bind(**arguments)).values())
+    return Fusion(matches, op, planned, results(planned), region, pinned)
