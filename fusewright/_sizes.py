@@ -1,9 +1,10 @@
-"""Questions about sizes that may be symbolic. None of them adds a guard."""
+"""Questions about sizes that may be symbolic. Only `pin` adds a guard."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -25,6 +26,12 @@ def hint(size: Size) -> int:
 
 def is_data_dependent(size: Size) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def pin(symbols: Iterable[Any], shape_env: Any) -> None:
+    """Guards on each symbol's hinted value, which makes every size that is written in them a constant."""
+    for symbol in sorted(symbols, key=str):
+        shape_env.evaluate_expr(sympy.Eq(symbol, shape_env.backed_var_to_val[symbol]))
 
 
 def same(left: Size, right: Size) -> bool:

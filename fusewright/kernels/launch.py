@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._sizes import Size, is_data_dependent, same
+from fusewright._sizes import Size, hint, is_data_dependent, pin, same
 
 OUTER_AXES = 3  # kernels address a row by this many coordinates
 VECTOR = 8  # elements in one 16-byte access to a 16-bit tensor
@@ -89,7 +89,9 @@ def constant(size: Size) -> int:
     """Specialises a size that shapes a tile. If it was symbolic, a new value recompiles."""
     if is_data_dependent(size):
         raise UnsupportedError("the width depends on the data")
-    return int(size)
+    if isinstance(size, torch.SymInt):
+        pin(size.node.expr.free_symbols, size.node.shape_env)
+    return hint(size)
 
 
 def blocks(size: Size, block: int) -> Size:

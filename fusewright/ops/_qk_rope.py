@@ -19,7 +19,11 @@ def _allocate(call: Any) -> list[Tensor]:
         raise ValueError(f"weights, biases, eps and dynamic_eps each need an entry for all {inputs} inputs")
     for position, x in enumerate(call.inputs):
         check_activation("each input", x)
-        check_rotation(x, call.cos[position % streams], call.sin[position % streams], call)
+        cos, sin = call.cos[position % streams], call.sin[position % streams]
+        if cos is not None and sin is not None:
+            check_rotation(x, cos, sin, call)
+        elif cos is not sin or call.index is not None:
+            raise ValueError("a stream that is not rotated has neither cos nor sin, and rules out an index")
         if call.norm is not None:
             check_norm(x, call.norm, call.weights[position], call.biases[position], call.dynamic_eps[position])
     return [_empty_joined(call.inputs[start : start + streams], call) for start in range(0, inputs, streams)]
@@ -39,8 +43,8 @@ def _empty_joined(parts: Sequence[Tensor], call: Any) -> Tensor:
 @fused_op(_allocate)
 def qk_rope(
     inputs: list[Tensor],
-    cos: list[Tensor],
-    sin: list[Tensor],
+    cos: list[Tensor | None],
+    sin: list[Tensor | None],
     weights: list[Tensor | None],
     biases: list[Tensor | None],
     eps: list[float],
@@ -58,19 +62,21 @@ def qk_rope(
 ) -> list[Tensor]:
     """Norms and rotates queries and keys, and joins their token streams along `join_dim`.
 
-    `cos` and `sin` hold a table for each stream. `inputs` holds each stream's query and then, optionally, each
-    stream's key; the four lists after the tables have an entry for each input. The norm is over the last axis,
-    and over `heads_dim` too if that is given. The rest is as in `rope` and `adaln`. Returns `[query]` or
-    `[query, key]`.
+    `cos` and `sin` hold a table for each stream, or None for one that is not rotated. `inputs` holds each
+    stream's query and then, optionally, each stream's key; the four lists after the tables have an entry for each
+    input. The norm is over the last axis, and over `heads_dim` too if that is given. The rest is as in `rope`
+    and `adaln`. Returns `[query]` or `[query, key]`.
     """
     streams, dims = len(cos), [-1] if heads_dim is None else [heads_dim, -1]
 
     def rotated(position: int) -> Tensor:
         x, weight, bias = inputs[position], weights[position], biases[position]
-        tables = cos[position % streams], sin[position % streams]
+        tables = [table for table in (cos[position % streams], sin[position % streams]) if table is not None]
         x = x.to(working_dtype(x, weight, bias, *tables))
         if norm is not None:
             x = normalize(x, norm, weight, bias, eps[position], dynamic_eps[position], dims)
+        if not tables:
+            return x
         own, partner = (rows(table, index, x.dtype) for table in tables)
         return rotate(x, own, partner, interleaved, rotary_dim, offset, inverse, interleaved_out)
 

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fusewright._sizes import count
 from fusewright.passes import kinds
 from fusewright.passes.arithmetic import is_float, number, stored, terms
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import argument, aten, op_of, source
+from fusewright.passes.values import argument, aten, op_of, shape, source
 
 PROBES = (-11.0, -6.1, -3.7, -2.3, -1.4, -0.8, -0.3, -0.05, 0.02, 0.4, 1.0, 1.7, 2.9, 4.3, 7.1, 12.0)
 _TOLERANCE = 1e-6  # lets constants be cut off at float32's digits
 _MAX_DEPTH = 12
+_TRANSPARENT = kinds.CASTS | kinds.COPIES | kinds.RESHAPES
 
 
 def _sigmoid(x: float) -> float:
@@ -68,7 +70,7 @@ def clamp_bounds(node: Any) -> tuple[float | None, float | None] | None:
 
 def operands(node: Node) -> list[Node]:
     """The inputs of an op that can be evaluated at the probes."""
-    if nonlinearity(node) or op_of(node) in kinds.CASTS | kinds.COPIES:
+    if nonlinearity(node) or op_of(node) in _TRANSPARENT:
         return [source(node)]
     return [factor for term in terms(node) or () for factor, _ in term.factors]
 
@@ -95,8 +97,8 @@ class FunctionsOf:
             if (values := self(operand, depth)) is None:
                 return None
             inputs[operand] = values
-        if not inputs:
-            return None
+        if not inputs or any(count(shape(operand)) != count(shape(node)) for operand in inputs):
+            return None  # a broadcast mixes elements
         if (found := terms(node)) is not None:
             products = [product(term.coefficient, [(inputs[f], power) for f, power in term.factors]) for term in found]
             return [sum(at_probe) for at_probe in zip(*products, strict=True)]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fusewright._sizes import count, same_shape
+from fusewright._sizes import count, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.activations import (
     Activation,
@@ -26,7 +27,21 @@ from fusewright.passes.facts import GraphFacts
 from fusewright.passes.frame import Frame
 from fusewright.passes.region import between
 from fusewright.passes.site import Fusion, Match, NearMiss, fuse
-from fusewright.passes.values import Value, aten, call, cast, dtype, is_tensor, op_of, shape, source
+from fusewright.passes.values import (
+    Value,
+    argument,
+    aten,
+    call,
+    cast,
+    dtype,
+    is_tensor,
+    narrow,
+    nodes_in,
+    op_of,
+    reshape,
+    shape,
+    source,
+)
 
 _REACH = 8  # how many ops may lie between a nonlinearity and its variable, or the product that it enters
 
@@ -35,14 +50,17 @@ _REACH = 8  # how many ops may lie between a nonlinearity and its variable, or t
 class Glu(Match):
     family = "glu"
 
-    gate: Node
-    ups: list[Node]  # the other factors, a full-size one first
+    gate: Any
+    ups: list[Any]  # the other factors, a full-size one first
     activation: Activation
 
     @property
     def fit(self) -> tuple[int, bool]:
         """Greater for a reading that leaves less of the product outside the op."""
-        return -len(self.ups) + (self.activation.name not in ("sigmoid", "tanh")), self.activation.gain == 1
+        return -len(self.ups), self.activation.gain == 1
+
+    def inside(self, facts: GraphFacts) -> set[Node]:
+        return between(list(nodes_in(self.gate)), list(nodes_in(self.ups)), [self.root], facts)
 
     def fusion(self, facts: GraphFacts) -> Fusion:
         frame = Frame.of(self.root, len(shape(self.root)))
@@ -52,7 +70,7 @@ class Glu(Match):
         return fuse(
             facts,
             "glu",
-            arguments | frame.operands(gate=gate, up=up),
+            arguments | frame.operands(gate=reshape(gate, shape(self.root)), up=up),
             matches=[self],
             activations=[gate, up],
             results=lambda out: [frame.result(out)],
@@ -83,30 +101,46 @@ def _unclamped(node: Node, fits: Any) -> tuple[Node, float | None]:
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     reaching: dict[Node, dict[Node, int]] = {}  # the nonlinearities behind a node, and how far
-    best: dict[Node, Glu | NearMiss] = {}
+    found: dict[Node, Glu | NearMiss] = {}
     for node in facts.nodes:
+        if op_of(node) is aten.glu:
+            found[node] = _builtin(node)
         if node in facts.claimed or not (inputs := operands(node)) or not is_float(node):
             continue
         near = {a: steps + 1 for item in inputs for a, steps in reaching.get(item, {}).items() if steps < _REACH}
         reaching[node] = near | ({node: 0} if nonlinearity(node) else {})
         if _is_product(node) and shape(node):
-            for anchor in near:
-                for match in _matches(node, anchor, facts):
-                    if _improves(match, best.get(anchor)):
-                        best[anchor] = match
-
-    found: dict[Node, Glu | NearMiss] = {}
-    for match in best.values():  # tanh(a) * sigmoid(b) has two readings
-        if _improves(match, found.get(match.root)):
-            found[match.root] = match
+            readings = [match for anchor in near for match in _matches(node, anchor, facts)]
+            if readings:
+                _keep(max(readings, key=_preference), found, facts)
     for match in found.values():
         if isinstance(match, Glu):
-            facts.claimed |= between([match.gate], match.ups, [match.root], facts)
+            facts.claimed |= match.inside(facts)
     return list(found.values())
 
 
-def _improves(match: Glu | NearMiss, known: Glu | NearMiss | None) -> bool:
-    return known is None or (isinstance(match, Glu) and (isinstance(known, NearMiss) or match.fit > known.fit))
+def _preference(match: Glu | NearMiss) -> tuple[Any, ...]:
+    """`g * sigmoid(g) * up` is a SiLU gate, though it also reads as a sigmoid gate on `g * up`."""
+    return (True, *match.fit, match.activation.name != "sigmoid") if isinstance(match, Glu) else (False,)
+
+
+def _keep(match: Glu | NearMiss, found: dict[Node, Glu | NearMiss], facts: GraphFacts) -> None:
+    """A product can grow over several nodes. Only its best reading is a site."""
+    if isinstance(match, NearMiss):
+        if not any(item in found for item in map(computed, operands(match.root))):
+            found[match.root] = match
+        return
+    earlier = [found[node] for node in match.inside(facts) if node in found]
+    if all(isinstance(other, NearMiss) or match.fit >= other.fit for other in earlier):
+        for other in earlier:
+            del found[other.root]
+        found[match.root] = match
+
+
+def _builtin(node: Node) -> Glu:
+    packed, axis = source(node), argument(node, 1, "dim", -1)
+    half = shape(node)[axis]
+    return Glu(node, narrow(packed, axis, half, half), [narrow(packed, axis, 0, half)], Activation("sigmoid", 1.0, 1.0))
 
 
 def _is_product(node: Node) -> bool:
@@ -117,7 +151,7 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
     """Splits a product into a function of one variable and the rest, for each variable that the anchor may have."""
     for gate in _variables(anchor, facts):
         at_probes = FunctionsOf(gate, facts)
-        if not same_shape(shape(gate), shape(root)) or at_probes(anchor) is None:
+        if not same(math.prod(shape(gate)), math.prod(shape(root))) or at_probes(anchor) is None:
             continue
 
         def mixes(node: Node, at_probes: FunctionsOf = at_probes, depth: int = 4) -> bool:
@@ -128,6 +162,8 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
         ((atoms, coefficient),) = expand(root, mixes, facts).items()
         own = [(values, power) for atom, power in atoms if (values := at_probes(atom)) is not None]
         others = [(atom, power) for atom, power in atoms if at_probes(atom) is None]
+        if any(at_probes(atom) and not same_shape(shape(atom), shape(root)) for atom, _ in atoms):
+            continue
         if not own or not all(power == 1 and is_float(atom) for atom, power in others):
             continue
         ups = sorted((atom for atom, _ in others), key=lambda atom: (-count(shape(atom)), facts.position[atom]))
@@ -140,7 +176,7 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
             continue
         if activation := identify(values):
             yield Glu(root, gate, ups, activation)
-        elif abs(values[0]) < 0.01 * abs(values[-1]) < 10:
+        elif abs(values[0]) < 0.01 * abs(values[-1]) and 6 < abs(values[-1]) < 24:  # flat, then about linear
             yield NearMiss("glu", root, "the gate's activation is close to none that the op has")
 
 
@@ -158,7 +194,7 @@ def _derives(node: Node, origin: Node, facts: GraphFacts, depth: int = _REACH) -
     """Whether a node is an elementwise function of `origin` and of nothing else as large."""
     if facts.canonical(computed(node)) is facts.canonical(computed(origin)):
         return True
-    if not depth or not (kinds.is_pointwise(node) or op_of(node) in kinds.CASTS):
+    if not depth or not (kinds.is_pointwise(node) or op_of(node) in kinds.CASTS | kinds.RESHAPES):
         return False
-    large = [item for item in node.all_input_nodes if is_tensor(item) and same_shape(shape(item), shape(node))]
+    large = [item for item in node.all_input_nodes if is_tensor(item) and count(shape(item)) == count(shape(node))]
     return bool(large) and all(_derives(item, origin, facts, depth - 1) for item in large)

@@ -42,7 +42,7 @@ def is_move(value: Any) -> bool:
 
 def is_pointwise(value: Any) -> bool:
     tags = getattr(value.target, "tags", ())
-    return op_of(value) is prims.fma or (torch.Tag.pointwise in tags and not has_effect(value))
+    return op_of(value) in (prims.fma, aten.glu) or (torch.Tag.pointwise in tags and not has_effect(value))
 
 
 def is_fusible(value: Any) -> bool:

@@ -29,7 +29,7 @@ def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
             continue
         total = computed(normed.norm.x)
         residual = gates.get(total) or (plain_sum(total) if normed.scale and total not in facts.claimed else None)
-        if residual is not None and same_shape(shape(total), shape(normed.root)):
+        if residual is not None and same_shape(shape(residual.like), shape(normed.root)):
             try:
                 yield _merged(residual, normed, roots, facts)
             except DeclinedError:

@@ -30,8 +30,8 @@ class Stream:
 
     rotation: Rotation
     x: Read
-    cos: Value
-    sin: Value
+    cos: Any  # None for a stream that is not rotated
+    sin: Any
     norm: Norm | None = None
     weight: Read | None = None
     bias: Read | None = None
@@ -67,7 +67,7 @@ def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
     roots = {match.root for match in matches}
     alone = {r.root: Chain(r.root, [Stream(r, r.x, r.cos, r.sin)]) for r in rotations}
     wide = {root: _joined_before(chain, facts) or _normed_chain(chain, facts) for root, chain in alone.items()}
-    joined = [chain for cat in _cats_after(rotations) if (chain := _joined_after(cat, wide))]
+    joined = [chain for cat in _cats_after(rotations) if (chain := _joined_after(cat, wide, facts))]
     for chains in (joined, [chain for root, chain in wide.items() if chain is not alone[root]]):
         yield from _paired(chains, roots, facts)
         yield from filter(None, (_attempt([chain], roots, facts) for chain in chains))
@@ -137,17 +137,25 @@ def _cats_after(rotations: Sequence[Rotation]) -> list[Node]:
     return list(cats)
 
 
-def _joined_after(cat: Node, chains: dict[Node, Chain]) -> Chain | None:
-    """Reads a cat of rotations along an outer axis."""
+def _joined_after(cat: Node, chains: dict[Node, Chain], facts: GraphFacts) -> Chain | None:
+    """Reads a cat, along an outer axis, of rotations and of streams that are only normed."""
+    parts = {part: chains.get(_before_views(part, chains.__contains__)) for part in source(cat)}
+    rotation = next((chain.streams[0].rotation for chain in parts.values() if chain), None)
     axis, streams = argument(cat, 1, "dim", 0) % len(shape(cat)), []
+    if rotation is None or axis >= (rank := rotation.outer_rank) or len(shape(cat)) <= rank:
+        return None
     for part in source(cat):
-        chain = chains.get(_before_views(part, chains.__contains__))
-        if chain is None or len(chain.streams) > 1:
+        if chain := parts[part]:
+            if len(chain.streams) > 1 or not same_shape(shape(part)[:rank], shape(chain.root)[:rank]):
+                return None
+            streams += chain.streams
+        elif is_float(part) and count(shape(part)) and count(shape(part)[rank:]) == rotation.pairing.width:
+            stream = _normed(Stream(rotation, Read.of(part, len(shape(part)) - rank), None, None), facts)
+            if stream.norm is None:
+                return None  # it may be a long cache, which Inductor copies as fast
+            streams.append(stream)
+        else:
             return None
-        rank = chain.streams[0].rotation.outer_rank
-        if axis >= rank or not same_shape(shape(part)[:rank], shape(chain.root)[:rank]):
-            return None
-        streams += chain.streams
     return Chain(cat, streams, axis) if len({stream.key for stream in streams}) == 1 else None
 
 

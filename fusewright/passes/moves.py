@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from fusewright.ops._operands import FLOATS
 from fusewright.passes import kinds
 from fusewright.passes.arithmetic import Term, holds, number, terms
 from fusewright.passes.constants import constant_indices
-from fusewright.passes.lanes import Read, UntraceableError
+from fusewright.passes.lanes import Lanes, Read, UntraceableError
 from fusewright.passes.values import argument, aten, dtype, example, op_of, prims, shape, source
 
 _NUMBERS = (*FLOATS, torch.complex64, torch.complex128)
@@ -184,6 +185,8 @@ def _cat(read: Read, node: Node) -> list[Read]:
         raise UntraceableError
     if len(parts) == 1:
         return [read.at(parts[0])]
+    if len(read.axes[axis]) > 1:
+        return _stacked_along_outer_axis(read, parts, axis)
     read = read.at(node, hinted=[shape(part)[axis] for part in parts])
     for part in parts:
         window = range(start, start := start + hint(shape(part)[axis]))
@@ -193,15 +196,22 @@ def _cat(read: Read, node: Node) -> list[Read]:
     return reads
 
 
+def _stacked_along_outer_axis(read: Read, parts: list[Node], axis: int) -> list[Read]:
+    """`stack` decomposes into a cat and a view, so the first digit of the axis says which part a lane is in."""
+    which, *rest = read.axes[axis]
+    equal = all(same(shape(part)[axis], shape(parts[0])[axis]) for part in parts)
+    if not isinstance(which, Lanes) or which.size != len(parts) or not equal:
+        raise UntraceableError
+    unstacked = dataclasses.replace(read, axes=(*read.axes[:axis], (which,), tuple(rest), *read.axes[axis + 1 :]))
+    return [own for place, part in enumerate(parts) for own in _without(unstacked, part, axis, place)]
+
+
 def _without(read: Read, part: Node, axis: int, place: int) -> list[Read]:
     """The lanes at one place along an axis, in a part that lacks this axis."""
     if dtype(part) not in _NUMBERS:
         raise UntraceableError
     found = read.where(axis, lambda index: index == place)
-    return [
-        Read(part, r.lanes, r.axes[:axis] + r.axes[axis + 1 :], r.coefficient, r.pinned).broadcast_from(part)
-        for r in found
-    ]
+    return [dataclasses.replace(r, axes=r.axes[:axis] + r.axes[axis + 1 :]).broadcast_from(part) for r in found]
 
 
 @_for(aten.stack, aten.complex)

@@ -9,12 +9,13 @@ from typing import Any
 from torch.fx import Node
 
 from fusewright._sizes import count, same_shape
+from fusewright.passes import kinds
 from fusewright.passes.arithmetic import Term, computed, is_float, stored, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.frame import Frame
 from fusewright.passes.gather import ungathered
 from fusewright.passes.site import Fusion, Match, NearMiss, fuse
-from fusewright.passes.values import shape
+from fusewright.passes.values import op_of, reshape, shape, source
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,21 +27,24 @@ class Residual(Match):
     residual: Node
     gate: Node | None
     branch: Node
+    like: Node  # has the shape that the product is computed in
 
     def arguments(self, frame: Frame, facts: GraphFacts, index_name: str) -> dict[str, Any]:
         (gate,), index = ungathered([self.gate], facts)
-        operands = frame.operands(residual=self.residual, branch=self.branch) | frame.operands(index, gate=gate)
+        operands = frame.operands(
+            residual=reshape(self.residual, shape(self.like)), branch=self.branch
+        ) | frame.operands(index, gate=gate)
         return operands | {index_name: frame.index(index)}
 
     def fusion(self, facts: GraphFacts) -> Fusion:
-        frame = Frame.of(self.root, len(shape(self.root)) - 1)
+        frame = Frame.of(self.like, len(shape(self.like)) - 1)
         return fuse(
             facts,
             "residual_gate",
             self.arguments(frame, facts, "index"),
             matches=[self],
             activations=[self.residual, self.branch],
-            results=lambda out: [frame.result(out)],
+            results=lambda out: [reshape(frame.result(out), shape(self.root))],
         )
 
 
@@ -51,7 +55,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
 def plain_sum(root: Node) -> Residual | None:
     match terms(root):
         case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))] if _is_full(left, root) and _is_full(right, root):
-            return Residual(root, stored(left), None, stored(right))
+            return Residual(root, stored(left), None, stored(right), root)
     return None
 
 
@@ -59,24 +63,26 @@ def _gated(root: Node, facts: GraphFacts) -> Residual | None:
     summands = terms(root) or []
     if len(summands) != 2 or not is_float(root) or not shape(root):
         return None
-    readings = []
     for first, second in itertools.permutations(summands):
-        match first, _opened(second, facts):
-            case Term(1.0, ((residual, 1.0),)), Term(1.0, ((a, 1.0), (b, 1.0))) if is_float(a) and is_float(b):
+        match first, _product(second, root, facts):
+            case Term(1.0, ((residual, 1.0),)), (Term(1.0, ((a, 1.0), (b, 1.0))), like) if is_float(a) and is_float(b):
                 gate, branch = sorted(map(stored, (a, b)), key=lambda factor: _size(factor, facts))
-                is_data = not facts.is_weight(gate) and not facts.is_weight(branch) and shape(gate) and shape(branch)
+                is_data = all(shape(factor) and not facts.is_weight(factor) for factor in (gate, branch))
                 if is_data and _is_full(residual, root) and facts.canonical(gate) is not facts.canonical(branch):
-                    readings.append(Residual(root, stored(residual), gate, branch))
-    return readings[0] if readings else None
+                    return Residual(root, stored(residual), gate, branch, like)
+    return None
 
 
-def _opened(term: Term, facts: GraphFacts) -> Term | None:
-    """A summand as a product, unless that product belongs to another site."""
+def _product(term: Term, root: Node, facts: GraphFacts) -> tuple[Term, Node] | None:
+    """A summand as a product that belongs to no other site, and a node of the shape that it is computed in."""
     match term:
         case Term(1.0, ((node, 1.0),)):
-            found = terms(computed(node)) or []
-            return found[0] if len(found) == 1 and computed(node) not in facts.claimed else None
-    return term
+            node, like = computed(node), root
+            if op_of(node) in kinds.RESHAPES and _is_full(node, root) and is_float(source(node)):  # a gate per frame
+                node = computed(like := source(node))
+            found = terms(node) or []
+            return (found[0], like) if len(found) == 1 and shape(like) and node not in facts.claimed else None
+    return term, root
 
 
 def _size(factor: Node, facts: GraphFacts) -> tuple[int, bool]:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusewright import _torch
-from fusewright._sizes import hint
+from fusewright._sizes import hint, pin
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.schedule import early_users
@@ -29,9 +29,8 @@ def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFact
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
     with facts.tracing(), _undone_on_error(graph):
-        for symbol in sorted(frozenset().union(*(fusion.pinned for fusion, _ in chosen)), key=str):
-            shape_env = facts.fake_mode.shape_env
-            shape_env.evaluate_expr(sympy.Eq(symbol, shape_env.backed_var_to_val[symbol]))
+        if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
+            pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
             editor.apply(fusion, provider)
         graph.lint()

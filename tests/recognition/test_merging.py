@@ -90,7 +90,7 @@ SUMS = {"gated": (lambda x, gate, y: x + gate * y, {"residual_gate": 1}), "plain
 
 AFTER_SUM = {
     "layer norm and modulation": lambda x, scale, shift, w: adaln(x, scale, shift),
-    "affine norm and modulation": lambda x, scale, shift, w: modulate(layer_norm(x, w, w), scale, shift),
+    "affine norm and modulation": lambda x, scale, shift, w: modulate(layer_norm(x, w, w.sin()), scale, shift),
     "rms norm and scale": lambda x, scale, shift, w: rms_norm(x, w) * (1 + scale),
 }
 
@@ -124,7 +124,7 @@ def rotate_then_join(text, image, w, cos, sin):
 
 
 def join_unrotated_text(text, image, w, cos, sin):
-    return cat(text, rope(rms_norm(image, w[1]), cos[5:], sin[5:]), dim=1)
+    return cat(rms_norm(text, w[0]), rope(rms_norm(image, w[1]), cos[5:], sin[5:]), dim=1)
 
 
 @each(
@@ -133,9 +133,9 @@ def join_unrotated_text(text, image, w, cos, sin):
 )
 def test_the_cat_of_token_streams_merges(join, sites):
     def fn(q, k, cos, sin):
-        return join(*q, cos, sin), join(*k, cos, sin)
+        return join(*q[:2], q[2:], cos, sin), join(*k[:2], k[2:], cos, sin)
 
-    q, k = (tensors((B, 5, H, D), (B, S, H, D), (2, D)) for _ in "qk")
+    q, k = (tensors((B, 5, H, D), (B, S, H, D), (D,), (D,)) for _ in "qk")
     report = assert_merges(fn, q, k, *tensors((5 + S, 1, D), (5 + S, 1, D)), into={"qk_rope": 1}, rope=sites)
     assert torch.ops.aten.cat.default not in targets(report)
 
@@ -153,7 +153,7 @@ def test_each_layer_gets_its_own_launch():
 @each("fn", APART)
 def test_rotations_that_must_stay_apart(fn):
     report = rewritten(fn, *tensors((B, H, S, D), (B, H, S, D), (S, D), (S, D)))
-    assert report.counts["rope"] == fused_ops(report).total() == 2
+    assert report.counts["rope"] == fused_ops(report)["rope"] == 2
 
 
 @each("fn", UNLIKE)

@@ -2,6 +2,9 @@
 
 A head is held as two tiles, the first and the second channel of each pair, so no lane needs another's value.
 Channels that do not rotate are paired up too and fill the rest of the same tiles: 96 of 128 wastes no lane.
+
+A tile gives each thread one vector, and a program steps through several tiles. Tables and weights are loaded once,
+in the shape of a tile: in any other shape Triton would pass the activations through shared memory to match them.
 """
 
 import triton
@@ -24,9 +27,9 @@ def fusewright_rope(
     Q_EPS: tl.constexpr, K_EPS: tl.constexpr, EPS_ON_DEVICE: tl.constexpr, NORM: tl.constexpr,
     ACROSS_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, OFFSET: tl.constexpr,
     INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, INVERSE: tl.constexpr,
-    COS_PER_PAIR: tl.constexpr, SIN_PER_PAIR: tl.constexpr, TABLE_PER_HEAD: tl.constexpr,
-    WEIGHT_PER_HEAD: tl.constexpr, SERVING: tl.constexpr,
-    HEADS: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr,
+    COS_LAYOUT: tl.constexpr, SIN_LAYOUT: tl.constexpr, TABLE_PER_HEAD: tl.constexpr,
+    WEIGHT_PER_HEAD: tl.constexpr, SERVING: tl.constexpr, HEADS: tl.constexpr, STEPS: tl.constexpr,
+    PAIRS: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr,
 ):
     inputs = (q, q0, q1, q2, q3, q_heads), (k, k0, k1, k2, k3, k_heads)
     outputs = (q_out, q_out0, q_out1, q_out2), (k_out, k_out0, k_out1, k_out2)
@@ -35,89 +38,102 @@ def fusewright_rope(
     epsilons = (Q_EPS, q_dynamic_eps), (K_EPS, k_dynamic_eps)
     # fmt: on
     FIRST: tl.constexpr = OFFSET // 2 if INTERLEAVED else 0  # where the rotating pairs start in a tile
+    pair = tl.arange(0, PAIRS)[None, :]
 
-    q_blocks = (q_heads + HEADS - 1) // HEADS
-    token_blocks = q_blocks + (k_heads + HEADS - 1) // HEADS
+    q_blocks = (q_heads + HEADS * STEPS - 1) // (HEADS * STEPS)
+    token_blocks = q_blocks + (k_heads + HEADS * STEPS - 1) // (HEADS * STEPS)
     outer, inner, block = coordinates(tl.program_id(0), size1, token_blocks)
 
     for side in tl.static_range(1 if k is None else 2):
         if (block >= q_blocks) == side:
             x, x0, x1, x2, x3, heads = inputs[side]
-            head = (block - side * q_blocks) * HEADS + tl.arange(0, HEADS)[:, None]
-            at, valid = (outer, inner, head), head < heads
+            out, out0, out1, out2 = outputs[side]
+            first_heads = (block - side * q_blocks) * (HEADS * STEPS) + tl.arange(0, HEADS)[:, None]
 
-            # Every load is issued before the first reduction, which it could not be moved across.
-            row = row_start(x, at, x0, x1, x2, ALIGN)
-            a, b = _load_pairs(row, x3, valid, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
+            # Every load is issued before the first reduction or store, which it could not be moved across.
+            held, tables, affines = (), (), ()
+            for step in tl.static_range(STEPS):
+                head = first_heads + step * HEADS
+                row = row_start(x, (outer, inner, head), x0, x1, x2, ALIGN)
+                held += (_load_pairs(row, x3, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN),)
+            for step in tl.static_range(0 if cos is None else STEPS if TABLE_PER_HEAD else 1):
+                head = first_heads + step * HEADS
+                at, valid = (outer, inner, head), head < heads
+                if SERVING:
+                    position = tl.load(row_start(index, at, index0, index1, index2, 1), mask=valid, other=0)
+                    at = (clamped(position, index_limit), 0 * head, 0 * head)
+                else:
+                    at = gathered(at, valid, index, index0, index1, index2, index_limit)
+                cos_row = row_start(cos, at, cos0, cos1, cos2, TABLE_ALIGN)
+                sin_row = row_start(sin, at, sin0, sin1, sin2, TABLE_ALIGN)
+                cos_a, cos_b = _load_table(cos_row, cos3, valid, ROTARY, FIRST, COS_LAYOUT, INTERLEAVED_OUT, PAIRS)
+                sin_a, sin_b = _load_table(sin_row, sin3, valid, ROTARY, FIRST, SIN_LAYOUT, INTERLEAVED_OUT, PAIRS)
+                tables += ((cos_a, cos_b, -sin_a, -sin_b) if INVERSE else (cos_a, cos_b, sin_a, sin_b),)
+            for step in tl.static_range(STEPS if WEIGHT_PER_HEAD else 1):
+                head = first_heads + step * HEADS
+                weight = _load_affine(weights[side], 1.0, head, heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
+                bias = _load_affine(biases[side], -0.0, head, heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
+                affines += ((weight[0], weight[1], bias[0], bias[1]),)
 
-            table_head, table_valid = _heads_or_one(head, valid, TABLE_PER_HEAD)
-            table_at = (outer, inner, table_head)
-            if SERVING:
-                position = clamped(tl.load(row_start(index, table_at, index0, index1, index2, 1)), index_limit)
-                table_at = (position, 0 * position, 0 * position)
-            else:
-                table_at = gathered(table_at, table_valid, index, index0, index1, index2, index_limit)
-            cos_row = row_start(cos, table_at, cos0, cos1, cos2, TABLE_ALIGN)
-            sin_row = row_start(sin, table_at, sin0, sin1, sin2, TABLE_ALIGN)
-            cos_a, cos_b = _load_table(cos_row, cos3, table_valid, ROTARY, FIRST, COS_PER_PAIR, INTERLEAVED_OUT, PAIRS)
-            sin_a, sin_b = _load_table(sin_row, sin3, table_valid, ROTARY, FIRST, SIN_PER_PAIR, INTERLEAVED_OUT, PAIRS)
-
+            if NORM == "layer":
+                means = _means(held, 1, heads, ACROSS_HEADS, WIDTH, STEPS)
+                centered = ()
+                for step in tl.static_range(STEPS):
+                    real = (first_heads + step * HEADS < heads) & (pair < WIDTH // 2)
+                    a, b = held[step]
+                    centered += ((tl.where(real, a - means[step], 0.0), tl.where(real, b - means[step], 0.0)),)
+                held = centered
             if NORM is not None:
-                norm_head, norm_valid = _heads_or_one(head, valid, WEIGHT_PER_HEAD)
-                weight, weight2, weight3 = weights[side]
-                bias, bias2, bias3 = biases[side]
-                if weight is not None:
-                    weight_a, weight_b = _load_pairs(
-                        weight + norm_head * weight2, weight3, norm_valid, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN
-                    )
-                if bias is not None:
-                    bias_a, bias_b = _load_pairs(
-                        bias + norm_head * bias2, bias3, norm_valid, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN
-                    )
-                if NORM == "layer":
-                    mean = _mean(a + b, heads, ACROSS_HEADS, WIDTH)
-                    held = valid & (tl.arange(0, PAIRS)[None, :] < WIDTH // 2)
-                    a, b = tl.where(held, a - mean, 0.0), tl.where(held, b - mean, 0.0)
+                variances = _means(held, 2, heads, ACROSS_HEADS, WIDTH, STEPS)
                 eps = total_eps(epsilons[side][0], epsilons[side][1], EPS_ON_DEVICE)
-                inverse_std = tl.rsqrt(_mean(a * a + b * b, heads, ACROSS_HEADS, WIDTH) + eps)
-                a, b = a * inverse_std, b * inverse_std
-                if weight is not None:
-                    a, b = a * weight_a, b * weight_b
-                if bias is not None:
-                    a, b = a + bias_a, b + bias_b
-
-            if INVERSE:
-                sin_a, sin_b = -sin_a, -sin_b
-            new_a, new_b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-            if ROTARY < WIDTH:
-                pair = tl.arange(0, PAIRS)[None, :] - FIRST
-                rotates = (pair >= 0) & (pair < ROTARY // 2)
-                new_a, new_b = tl.where(rotates, new_a, a), tl.where(rotates, new_b, b)
-
             if SERVING:
                 tl.debug_barrier()  # in place, and a small tile is loaded by several threads but stored by one
-            out, out0, out1, out2 = outputs[side]
-            out_row = row_start(out, at, out0, out1, out2, ALIGN)
-            _store_pairs(
-                out_row, x3 if SERVING else 1, new_a, new_b, valid, WIDTH, ROTARY, OFFSET, INTERLEAVED_OUT, PAIRS, RUN
-            )
+
+            for step in tl.static_range(STEPS):
+                head = first_heads + step * HEADS
+                a, b = held[step]
+                if NORM is not None:
+                    weight_a, weight_b, bias_a, bias_b = affines[step * WEIGHT_PER_HEAD]
+                    inverse_std = tl.rsqrt(variances[step] + eps)
+                    a, b = a * inverse_std * weight_a + bias_a, b * inverse_std * weight_b + bias_b
+                if cos is not None:
+                    cos_a, cos_b, sin_a, sin_b = tables[step * TABLE_PER_HEAD]
+                    rotates = ((pair >= FIRST) & (pair < FIRST + ROTARY // 2)) | (ROTARY == WIDTH)
+                    a, b = tl.where(rotates, a * cos_a - b * sin_a, a), tl.where(rotates, b * cos_b + a * sin_b, b)
+                row, stride = row_start(out, (outer, inner, head), out0, out1, out2, ALIGN), x3 if SERVING else 1
+                _store_pairs(row, stride, a, b, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED_OUT, PAIRS, RUN)
 
 
 @triton.jit
-def _heads_or_one(head, valid, PER_HEAD: tl.constexpr):
-    """What the heads share is loaded as a single row."""
-    if PER_HEAD:
-        return head, valid
-    else:
-        return tl.zeros((1, 1), tl.int64), tl.full((1, 1), 1, tl.int1)
-
-
-@triton.jit
-def _mean(values, heads, ACROSS_HEADS: tl.constexpr, WIDTH: tl.constexpr):
+def _means(held, POWER: tl.constexpr, heads, ACROSS_HEADS: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr):
+    """For each step, the mean of the values or of their squares."""
+    means, total = (), 0.0
+    for step in tl.static_range(STEPS):
+        a, b = held[step]
+        values = a + b if POWER == 1 else a * a + b * b
+        if ACROSS_HEADS:
+            total = total + values
+        else:
+            means += (tl.sum(values, 1, keep_dims=True) / WIDTH,)
     if ACROSS_HEADS:
-        return tl.sum(values) / (heads * WIDTH)
+        mean = tl.sum(tl.sum(total, 1)) / (heads * WIDTH)
+        for _ in tl.static_range(STEPS):
+            means += (mean,)
+    return means
+
+
+# fmt: off
+@triton.jit
+def _load_affine(
+    operand, neutral, head, heads, WIDTH: tl.constexpr, ROTARY: tl.constexpr, OFFSET: tl.constexpr,
+    INTERLEAVED: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr,
+):
+    # fmt: on
+    base, head_stride, stride = operand
+    if base is None:
+        return neutral, neutral
     else:
-        return tl.sum(values, 1, keep_dims=True) / WIDTH
+        return _load_pairs(base + head * head_stride, stride, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
 
 
 @triton.jit
@@ -169,18 +185,23 @@ def _store_pairs(
 # fmt: off
 @triton.jit
 def _load_table(
-    row, stride, valid, ROTARY: tl.constexpr, FIRST: tl.constexpr, PER_PAIR: tl.constexpr,
+    row, stride, valid, ROTARY: tl.constexpr, FIRST: tl.constexpr, LAYOUT: tl.constexpr,
     INTERLEAVED: tl.constexpr, PAIRS: tl.constexpr,
 ):
     # fmt: on
-    if INTERLEAVED and not PER_PAIR:
+    if INTERLEAVED and LAYOUT != "pairs":
         lanes = tl.arange(0, 2 * PAIRS)[None, :] - 2 * FIRST
-        return _deinterleave(load_lanes(row, lanes, stride, valid & (lanes >= 0) & (lanes < ROTARY)))
+        mask = valid & (lanes >= 0) & (lanes < ROTARY)
+        if LAYOUT == "channels":
+            return _deinterleave(load_lanes(row, lanes, stride, mask))
+        else:  # pairs at step 2, read as channels with every other one masked: that keeps the tile's layout
+            first, _ = _deinterleave(load_lanes(row, lanes, 1, mask & (lanes % 2 == 0)))
+            return first, first
     else:
         pair = tl.arange(0, PAIRS)[None, :] - FIRST
         mask = valid & (pair >= 0) & (pair < ROTARY // 2)
         first = load_lanes(row, pair, stride, mask)
-        return first, first if PER_PAIR else load_lanes(row, ROTARY // 2 + pair, stride, mask)
+        return first, load_lanes(row, ROTARY // 2 + pair, stride, mask) if LAYOUT == "channels" else first
 
 
 @triton.jit

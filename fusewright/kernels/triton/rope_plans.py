@@ -15,7 +15,7 @@ from fusewright.kernels import launch, tuning
 from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
 from fusewright.kernels.triton.rope import fusewright_rope
 
-_MAX_TILE = 32768  # channels that one program can hold in registers
+_MAX_HELD = 32768  # channels that one program can hold in registers
 _NORM_OPERANDS = ("q_weight", "q_bias", "k_weight", "k_bias")
 
 
@@ -65,8 +65,8 @@ def plan_rotary_embedding(
 
 def _plan(
     sides: Sequence[_Side],
-    cos: Tensor,
-    sin: Tensor,
+    cos: Any,
+    sin: Any,
     call: Any,
     norm: str | None = None,
     heads_dim: int | None = None,
@@ -85,14 +85,14 @@ def _plan(
     head_axis = _head_axis(sides, tables, heads_dim)
     token_axes = [axis for axis in range(len(shape) - 1) if axis != head_axis]
     sizes, strides = launch.coalesce(shape, tensors | tables, token_axes, launch.OUTER_AXES - 1)
-    for name, steps in (tensors | tables).items():
-        strides[name] += [0 if head_axis is None else steps[head_axis], steps[-1]]
+    for name, own in (tensors | tables).items():
+        strides[name] += [0 if head_axis is None else own[head_axis], own[-1]]
     if call.index is not None:
         strides["cos"][0], strides["sin"][0] = cos.stride(0), sin.stride(0)
 
     heads = [1 if head_axis is None else side.x.shape[head_axis] for side in sides]
     tile = tuning.tile("rope" if norm is None else "norm_rope", device, count(sizes))
-    head_block, warps = _tiling(tile, heads, 2 * pairing["PAIRS"], across_heads=heads_dim is not None)
+    rows, steps, warps = _tiling(tile, heads, pairing, across=heads_dim is not None)
 
     arguments = pairing | launch.stride_arguments(strides)
     for name, side, size in zip("qk", sides, heads, strict=False):
@@ -110,16 +110,17 @@ def _plan(
         "EPS_ON_DEVICE": any(on_device),
         "NORM": norm,
         "ACROSS_HEADS": heads_dim is not None,
-        "COS_PER_PAIR": launch.constant(cos.shape[-1]) != pairing["ROTARY"],
-        "SIN_PER_PAIR": launch.constant(sin.shape[-1]) != pairing["ROTARY"],
+        "COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]),
+        "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"]),
         "TABLE_PER_HEAD": not all(same(strides[name][2], 0) for name in tables),
         "WEIGHT_PER_HEAD": not all(same(arguments.get(f"{role}2", 0), 0) for role in _NORM_OPERANDS),
         "SERVING": serving,
-        "HEADS": head_block,
+        "HEADS": rows,
+        "STEPS": steps,
         "ALIGN": launch.alignment([step for name in tensors for step in strides[name][:3]]),
         "TABLE_ALIGN": launch.alignment([*strides["cos"][:3], *strides["sin"][:3]]),
     }
-    programs = math.prod(sizes) * sum(launch.blocks(size, head_block) for size in heads)
+    programs = math.prod(sizes) * sum(launch.blocks(size, rows * steps) for size in heads)
     return Launch(fusewright_rope, programs, warps, _complete(arguments), ("q_out", "k_out"))
 
 
@@ -145,6 +146,12 @@ def _pairing(sides: Sequence[_Side], call: Any) -> dict[str, Any]:
     }
 
 
+def _table_layout(table: Tensor | None, rotary_dim: int) -> str:
+    if table is None or launch.constant(table.shape[-1]) == rotary_dim:
+        return "channels"
+    return "spaced pairs" if same(table.stride(-1), 2) else "pairs"
+
+
 def _head_axis(sides: Sequence[_Side], tables: dict[str, list[Size]], heads_dim: int | None) -> int | None:
     """The axis that a program takes a block of: if possible, one along which the tables do not change."""
     query, key = sides[0].x.shape, sides[-1].x.shape
@@ -160,14 +167,20 @@ def _head_axis(sides: Sequence[_Side], tables: dict[str, list[Size]], heads_dim:
     return candidates[-1] if candidates else None
 
 
-def _tiling(tile: tuning.Tile, heads: Sequence[Size], channels: int, across_heads: bool) -> tuple[int, int]:
-    """Heads and warps for a program."""
-    block = launch.power_of_two_above(max(map(launch.constant if across_heads else hint, heads)))
-    if not across_heads:
-        block = min(block, launch.power_of_two_below(tile.elements // channels))
-    if block * channels > _MAX_TILE:
-        raise UnsupportedError(f"the RoPE kernel holds up to {_MAX_TILE} channels, not {block * channels}")
-    return block, tile.warps_for(block * channels)
+def _tiling(tile: tuning.Tile, heads: Sequence[Size], pairing: dict[str, Any], across: bool) -> tuple[int, int, int]:
+    """Heads in a tile, tiles in a program, and warps."""
+    most, channels = max(map(launch.constant if across else hint, heads)) or 1, 2 * pairing["PAIRS"]
+    held = most * channels if across else channels
+    if held > _MAX_HELD:
+        raise UnsupportedError(f"the RoPE kernel holds up to {_MAX_HELD} channels, not {held}")
+    warps = max(tile.num_warps, tile.warps_for(held))
+    per_warp = tuning.WARP * launch.VECTOR * (1 if pairing["INTERLEAVED"] else 2)
+    rows = min(launch.power_of_two_below(warps * per_warp // channels), launch.power_of_two_above(most))
+    warps = min(warps, launch.power_of_two_above(launch.blocks(rows * channels, per_warp)))
+    needed = launch.blocks(most, rows)
+    wanted = max(warps * tuning.WARP * tile.elements_per_thread // (rows * channels), 1)
+    # Spreads the heads evenly over the fewest programs.
+    return rows, needed if across else launch.blocks(needed, launch.blocks(needed, wanted)), warps
 
 
 def _norm_arguments(name: str, side: _Side, head_axis: int | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import json
@@ -65,8 +66,13 @@ class Table:
         return self.otherwise
 
 
+FORCED: contextvars.ContextVar[Tile | None] = contextvars.ContextVar("tile", default=None)  # while tuning
+
+
 def tile(kernel: str, device: torch.device, rows: int) -> Tile:
     """The tile from the user's table, or else the packaged one, or else a cautious default."""
+    if forced := FORCED.get():
+        return forced
     name = file_name(target_of(device).architecture, kernel)
     found = (tables[name].lookup(rows) for tables in loaded_tables() if name in tables)
     return next(filter(None, found), Tile())

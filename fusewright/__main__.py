@@ -1,0 +1,3 @@
+from fusewright._cli import main
+
+main()

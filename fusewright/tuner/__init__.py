@@ -1,0 +1,1 @@
+"""Measures tiles on the GPU at hand, for `fusewright tune`."""

@@ -1,0 +1,94 @@
+"""Each kernel against its reference in float64."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusewright import ops
+from tests.kernels.cases import CASES
+from tests.support import DEVICE, randn
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def in_float64(arguments):
+    wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, arguments)
+    return tree_map_only(torch.dtype, lambda _: torch.float64, wide)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_rounds_the_exact_result_once(case, dtype):
+    op, arguments = CASES[case](dtype)
+    before = tree_map_only(torch.Tensor, torch.clone, arguments)
+
+    results = tree_leaves(op(**arguments, provider="triton"))
+
+    exact = tree_leaves(op(**in_float64(arguments), provider="reference"))
+    references = tree_leaves(op(**arguments, provider="reference"))
+    for result, wanted, reference in zip(results, exact, references, strict=True):
+        assert (result.dtype, result.stride()) == (reference.dtype, reference.stride())
+        half_step = torch.finfo(result.dtype).eps / 2
+        torch.testing.assert_close(result.double(), wanted, rtol=half_step + 1e-6, atol=1e-6 * wanted.abs().max())
+    for now, then in zip(tree_leaves(arguments), tree_leaves(before), strict=True):
+        assert torch.equal(now, then) if isinstance(now, torch.Tensor) else now == then
+
+
+def rotate_half(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def rms(x):
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def layer(x):
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+
+EAGER_AND_FUSED = {
+    "rope": (lambda x, a, b: x * a + rotate_half(x) * b, ops.rope),
+    "qk_rope": (
+        lambda x, a, b: rms(x) * a + rotate_half(rms(x)) * b,
+        lambda x, a, b, **given: ops.qk_rope([x], [a], [b], [None], [None], [1e-6], [None], "rms", **given)[0],
+    ),
+    "adaln": (lambda x, a, b: layer(x) * (1 + a) + b, ops.adaln),
+    "residual_adaln": (
+        lambda x, a, b: layer(x + a * b) * (1 + a),
+        lambda x, a, b, **given: ops.residual_adaln(x, a, b, a, **given)[1],
+    ),
+    "glu": (lambda x, a, b: torch.nn.functional.silu(x) * a, lambda x, a, b, **given: ops.glu(x, a, **given)),
+    "residual_gate": (lambda x, a, b: x + a * b, ops.residual_gate),
+}
+
+
+@pytest.mark.parametrize("name", EAGER_AND_FUSED)
+def test_the_error_in_bfloat16_is_no_larger_than_eager(name):
+    eager, fused = EAGER_AND_FUSED[name]
+    inputs = [randn(4, 9, 760, dtype=torch.bfloat16) for _ in range(3)]
+    exact = eager(*(x.double() for x in inputs))
+
+    ours, eagers = fused(*inputs, provider="triton") - exact, eager(*inputs) - exact
+
+    assert ours.norm() <= eagers.norm()
+    assert ours.abs().max() <= eagers.abs().max()
+
+
+@pytest.mark.parametrize(("width", "rotary_dim"), [(128, 96), (80, 20)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_channels_that_do_not_rotate_keep_their_bits(width, rotary_dim, interleaved):
+    x = randn(5, 3, width, dtype=torch.bfloat16)
+    x[0, 0, -3:] = torch.tensor([float("inf"), -0.0, float("-inf")], device=DEVICE)
+    tables = randn(2, 5, 1, width)
+    tables[..., rotary_dim:] = float("nan")
+
+    out = ops.rope(x, *tables[..., :rotary_dim], interleaved, rotary_dim, provider="triton")
+
+    assert torch.equal(out[..., rotary_dim:].view(torch.int16), x[..., rotary_dim:].view(torch.int16))
+    assert out[..., :rotary_dim].isfinite().all()
+
+
+def test_a_clamped_glu_keeps_nan():
+    values = torch.tensor([[float("nan"), 1.0], [1.0, float("nan")]], device=DEVICE)
+    assert ops.glu(*values, gate_limit=2.0, up_limit=2.0, provider="triton").isnan().all()

@@ -1,0 +1,78 @@
+"""The ops as torch ops: schemas, fake tensors, gradients and errors."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from fusewright import ops
+from tests.kernels.cases import CASES
+from tests.kernels.test_accuracy import in_float64
+from tests.support import assert_matches, randn
+
+ONE_OF_EACH = [
+    "rope-offset",
+    "rope-gathered",
+    "qk-plain",
+    "qk-streams",
+    "adaln-stepped",
+    "residual-adaln-gathered",
+    "gate-gathered",
+    "glu-clamped",
+]
+
+
+def with_gradients(arguments):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), arguments)
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH)
+def test_opcheck(case):
+    op, arguments = CASES[case](torch.float32)
+    results = torch.library.opcheck(getattr(torch.ops.fusewright, op.__name__), (), with_gradients(arguments))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_in_place_op():
+    arguments = torch.tensor([3, 1], device=randn(1).device), randn(2, 32), randn(2, 16), randn(5, 16), 16, True
+    assert set(torch.library.opcheck(torch.ops.fusewright.rotary_embedding, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH)
+def test_gradients_match_finite_differences(case):
+    op, arguments = CASES[case](torch.float32)
+    leaves, structure = tree_flatten(with_gradients(in_float64(arguments)))
+
+    def call(*leaves):
+        return tuple(tree_leaves(op(**structure.unflatten(leaves))))
+
+    assert torch.autograd.gradcheck(call, leaves, fast_mode=True, nondet_tol=1e-12)
+
+
+X = torch.ones(2, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.rope(X, X[..., :6], X[..., :6]), "pass rotary_dim"),
+        (lambda: ops.rope(X, X, X, rotary_dim=8, offset=2), "cannot rotate 8 channels from offset 2 of 8"),
+        (lambda: ops.rope(X[:1], X, X), r"cos has shape \[2, 3, 8\], which does not broadcast to \[1, 3, 8\]"),
+        (lambda: ops.adaln(X, norm="batch"), "unknown norm 'batch'; choose from layer, rms"),
+        (lambda: ops.adaln(X.long()), "x must be a floating-point tensor"),
+        (lambda: ops.adaln(X, X, index=torch.zeros(3).long()), r"must be \[rows, width\]"),
+        (lambda: ops.residual_gate(X, X[0], X, torch.zeros(3)), "must be int32 or int64"),
+        (lambda: ops.glu(X, X, "mish"), "unknown activation 'mish'"),
+        (lambda: ops.glu(X, X, provider="hip"), "unknown provider 'hip'; choose from triton"),
+        (lambda: ops.qk_rope([X], [X], [X], [], [], [], []), "an entry for all 1 inputs"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_call_that_no_kernel_fits_runs_the_reference_unless_one_is_forced():
+    x = randn(2, 70_000)
+    assert_matches(ops.adaln(x), torch.nn.functional.layer_norm(x, [70_000], eps=1e-6))
+    with pytest.raises(ValueError, match="rows of 1 to 32768 channels"):
+        ops.adaln(x, provider="triton")

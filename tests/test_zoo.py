@@ -1,0 +1,49 @@
+"""Real, unmodified models: every live site is found, and the outputs equal eager's."""
+
+import pytest
+import torch
+
+import fusewright
+from tests.support import ALWAYS, DEVICE
+from tests.zoo import ZOO, flatten_outputs
+
+FAMILIES = ("rope", "glu", "adaln", "residual_gate")
+RELATIVE_ERROR = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+
+
+@torch.no_grad()
+def explained(name, dtype, **settings):
+    model, kwargs = ZOO[name](dtype, DEVICE)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        report = fusewright.explain(model, **ALWAYS | settings)(**kwargs)
+        eager = model(**kwargs)
+    for got, wanted in zip(flatten_outputs(report.output), flatten_outputs(eager), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        assert (got - wanted).float().norm() <= RELATIVE_ERROR[dtype] * wanted.float().norm()
+    return report
+
+
+def assert_all_fused(report, name, provider):
+    assert tuple(report.counts[family] for family in FAMILIES) == ZOO[name].live, str(report)
+    assert {(site.outcome, site.provider) for site in report.sites} == {("fused", provider)}, str(report)
+
+
+@pytest.mark.parametrize("dtype", RELATIVE_ERROR, ids=str)
+@pytest.mark.parametrize("name", ZOO)
+def test_every_site_is_found(name, dtype):
+    report = explained(name, dtype)
+    if ZOO[name].graphs == 1:
+        assert_all_fused(report, name, "triton" if DEVICE == "cuda" else "reference")
+    else:  # one compiled frame may serve several sites
+        assert any(site.outcome == "fused" for site in report.sites)
+
+
+@pytest.mark.parametrize("name", ["minimax_h3", "flux", "llama", "qwen3"])
+def test_through_inductor_on_the_triton_kernels(name):
+    assert_all_fused(explained(name, torch.float32, codegen="inductor", provider="triton"), name, "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wan", "qwenimage", "gpt_oss", "cogvideox", "deepseek_v3", "sana"])
+def test_through_inductor_in_bfloat16(name):
+    assert_all_fused(explained(name, torch.bfloat16, codegen="inductor"), name, "triton")
