@@ -99,9 +99,13 @@ def after(existing: Any, ours: FusionPass) -> Any:
     return _Sequence(existing, ours)
 
 
-@contextlib.contextmanager
-def installed(**settings: Any) -> Iterator[None]:
+def installed(**settings: Any) -> contextlib.AbstractContextManager[None]:
     """Runs the passes in everything that Inductor compiles within this scope, after any pass already installed."""
+    return _hooked(FusionPass(**settings))
+
+
+@contextlib.contextmanager
+def _hooked(ours: FusionPass) -> Iterator[None]:
     config = _torch.inductor_config
-    with config.patch({HOOK: after(getattr(config, HOOK), FusionPass(**settings))}):
+    with config.patch({HOOK: after(getattr(config, HOOK), ours)}):
         yield

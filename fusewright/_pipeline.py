@@ -97,7 +97,5 @@ def _judge(fusion: Fusion, neighbours: Neighbours, taken: set[Node], settings: S
 
 
 def _site(match: Match, verdict: _Verdict) -> Site:
-    outcome = "kept" if verdict.objection else "fused"
-    return Site(
-        match.family, outcome, source_of(match.root), verdict.objection, verdict.fusion.op.name, verdict.provider
-    )
+    how = verdict.objection, verdict.fusion.op.name, verdict.provider
+    return Site(match.family, "kept" if verdict.objection else "fused", source_of(match.root), *how)

@@ -59,18 +59,18 @@ def plan(op: FusedOp, call: Any, outputs: Any) -> list[Launch]:
 
 @functools.cache
 def _planners() -> dict[str, Callable[[Any, Any], list[Launch]]]:
-    from fusewright.kernels.triton import norm, pointwise, rope_plans
+    from fusewright.kernels.plans import norm, pointwise, rope
 
     def plan_in_place(_: None, call: Any) -> list[Launch]:
         views = [by_head("query", x, call.positions, call.head_size) for x in (call.query, call.key) if x is not None]
         heads, positions = [x for x, _ in views], views[0][1]
-        return rope_plans.plan_rotary_embedding(
+        return rope.plan_rotary_embedding(
             heads, positions, call.cos_sin_cache, call.is_neox, call.rope_dim_offset, call.inverse
         )
 
     return {
-        "rope": rope_plans.plan_rope,
-        "qk_rope": rope_plans.plan_qk_rope,
+        "rope": rope.plan_rope,
+        "qk_rope": rope.plan_qk_rope,
         "rotary_embedding": plan_in_place,
         "adaln": norm.plan_adaln,
         "residual_adaln": norm.plan_residual_adaln,

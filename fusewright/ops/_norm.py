@@ -1,7 +1,5 @@
 """The norm that the adaLN ops and `qk_rope` share."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ def normalize(
     bias: Tensor | None,
     eps: float,
     dynamic_eps: Tensor | None,
-    dims: Sequence[int] = (-1,),
+    dims: tuple[int, ...] = (-1,),
 ) -> Tensor:
     if norm == "layer":
         x = x - x.mean(dims, keepdim=True)

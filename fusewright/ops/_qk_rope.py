@@ -67,7 +67,7 @@ def qk_rope(
     input. The norm is over the last axis, and over `heads_dim` too if that is given. The rest is as in `rope`
     and `adaln`. Returns `[query]` or `[query, key]`.
     """
-    streams, dims = len(cos), [-1] if heads_dim is None else [heads_dim, -1]
+    streams, dims = len(cos), (-1,) if heads_dim is None else (heads_dim, -1)
 
     def rotated(position: int) -> Tensor:
         x, weight, bias = inputs[position], weights[position], biases[position]

@@ -37,8 +37,8 @@ _KNOWN: dict[str, Callable[[float], float]] = {
     "relu": lambda x: max(x, 0.0),
     "relu2": lambda x: max(x, 0.0) ** 2,
 }
-_SMOOTH = {aten.exp: math.exp, aten.erf: math.erf, aten.erfc: math.erfc, aten.tanh: math.tanh}
-_SMOOTH |= {aten.sigmoid: _sigmoid, aten.silu: _KNOWN["silu"]}
+_SMOOTH: dict[Any, Callable[[float], float]] = {aten.exp: math.exp, aten.erf: math.erf, aten.erfc: math.erfc}
+_SMOOTH |= {aten.tanh: math.tanh, aten.sigmoid: _sigmoid, aten.silu: _KNOWN["silu"]}
 
 
 class Activation(NamedTuple):
@@ -53,7 +53,7 @@ def nonlinearity(node: Node) -> Callable[[float], float] | None:
         return _KNOWN["gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"]
     if op is aten.relu or (op in (aten.clamp_min, aten.clamp) and clamp_bounds(node) == (0, None)):
         return _KNOWN["relu"]
-    return _SMOOTH.get(op)  # type: ignore[return-value]
+    return _SMOOTH.get(op)
 
 
 def clamp_bounds(node: Any) -> tuple[float | None, float | None] | None:

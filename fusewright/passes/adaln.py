@@ -188,7 +188,8 @@ def _viewed(plain: Normed) -> Iterator[Anchor]:
     norm = plain.norm
     if any(operand is not None and len(shape(operand)) > 1 for operand in (norm.weight, norm.bias)):
         return
-    for view in plain.root.users:
+    views: list[Any] = list(plain.root.users)
+    for view in views:
         op, last = op_of(view), len(shape(plain.root)) - 1
         if op in kinds.RESHAPES and is_float(view) and dtype(view) == dtype(plain.root) and len(shape(view)):
             keeps_rows = same(shape(view)[-1], shape(plain.root)[-1])

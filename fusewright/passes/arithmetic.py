@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from fusewright import _torch
 from fusewright.ops._operands import FLOATS
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import argument, aten, dtype, example, is_tensor, op_of, prims, source
+from fusewright.passes.values import argument, aten, dtype, example, is_tensor, op_of, source
 
 Monomial = frozenset[tuple[Node, float]]  # atoms and their powers
 Polynomial = dict[Monomial, float]
@@ -56,7 +57,7 @@ def terms(node: Node) -> list[Term] | None:
         found = [[(left, 1)], [(sign, 1), (argument(node, 2, "alpha", 1), 1), (right, 1)]]
     elif op is aten.addcmul:
         found = [[(args[0], 1)], [(argument(node, 3, "value", 1), 1), (args[1], 1), (args[2], 1)]]
-    elif op is prims.fma:
+    elif op is _torch.fma:
         found = [[(args[0], 1), (args[1], 1)], [(args[2], 1)]]
     elif op is aten.mul:
         found = [[(args[0], 1), (args[1], 1)]]

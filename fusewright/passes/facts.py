@@ -21,7 +21,7 @@ class GraphFacts:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
-        self.fake_mode = _torch.detect_fake_mode([example(node) for node in self.nodes if node.op == "placeholder"])
+        self.fake_mode = _common_fake_mode(self.nodes)
         self.writes: list[int] = []  # where in-place ops stand
         self.claimed: set[Node] = set()  # parts of a site that an earlier recogniser found
         self.norms: dict[Node, Any] = {}  # plain norms by their result, for wider ops to take in
@@ -63,13 +63,13 @@ class GraphFacts:
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
         """A scope in which fake ops add no guards, so that a site that is kept costs nothing."""
-        shape_env = self.fake_mode.shape_env if self.fake_mode else None
+        shape_env = self.fake_mode.shape_env
         with self.tracing(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with self.fake_mode or contextlib.nullcontext(), _torch.enable_python_dispatcher(), torch.no_grad():
+        with self.fake_mode, _torch.enable_python_dispatcher(), torch.no_grad():
             yield
 
     def _call_key(self, value: Node | Expr) -> Hashable:
@@ -88,6 +88,24 @@ class GraphFacts:
             along_lanes = not is_tensor(node) or count(example(node).shape[:-1]) == 1
             if kinds.is_fusible(node) and along_lanes:
                 self._weights.add(node)
+
+
+def _common_fake_mode(nodes: list[Node]) -> Any:
+    """The fake mode of the graph's examples. Tracing real tensors gives each its own, so then they are moved to one."""
+    examples = [node.meta["val"] for node in nodes if is_tensor(node) and node.op != "get_attr"]
+    modes = {getattr(tensor, "fake_mode", None) for tensor in examples}
+    if len(modes) == 1 and None not in modes:
+        return modes.pop()
+
+    def faked(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+    symbolic = (mode for mode in modes if mode and mode.shape_env)
+    with next(symbolic, None) or _torch.FakeTensorMode() as mode:
+        for node in nodes:
+            if "val" in node.meta:
+                node.meta["val"] = _torch.pytree.tree_map_only(torch.Tensor, faked, node.meta["val"])
+    return mode
 
 
 def _parameters(nodes: list[Node]) -> set[Node]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusewright import _torch
 from fusewright.passes.values import aten, op_of, prims, source
 
 COPIES = {aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy}
@@ -42,7 +43,7 @@ def is_move(value: Any) -> bool:
 
 def is_pointwise(value: Any) -> bool:
     tags = getattr(value.target, "tags", ())
-    return op_of(value) in (prims.fma, aten.glu) or (torch.Tag.pointwise in tags and not has_effect(value))
+    return op_of(value) in (_torch.fma, aten.glu) or (torch.Tag.pointwise in tags and not has_effect(value))
 
 
 def is_fusible(value: Any) -> bool:

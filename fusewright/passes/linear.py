@@ -27,7 +27,8 @@ class Product(NamedTuple):
 
 def summed_pair(node: Node) -> int | None:
     """The axis that a node sums over, if that has size 2."""
-    if op_of(node) is not aten.sum or len(axes := argument(node, 1, "dim") or ()) != 1 or not shape(source(node)):
+    axes = argument(node, 1, "dim") if op_of(node) is aten.sum else None
+    if axes is None or len(axes) != 1 or not shape(source(node)):
         return None
     return axes[0] % len(shape(source(node))) if same(shape(source(node))[axes[0]], 2) else None
 

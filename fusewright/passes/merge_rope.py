@@ -127,7 +127,7 @@ def _before_views(node: Node, stops: Callable[[Node], bool]) -> Node:
 
 
 def _cats_after(rotations: Sequence[Rotation]) -> list[Node]:
-    cats = {}
+    cats: dict[Node, None] = {}
     for rotation in rotations:
         node = rotation.root
         while len(node.users) == 1 and op_of(node := next(iter(node.users))) in kinds.RESHAPES | kinds.CASTS:
@@ -141,7 +141,8 @@ def _joined_after(cat: Node, chains: dict[Node, Chain], facts: GraphFacts) -> Ch
     """Reads a cat, along an outer axis, of rotations and of streams that are only normed."""
     parts = {part: chains.get(_before_views(part, chains.__contains__)) for part in source(cat)}
     rotation = next((chain.streams[0].rotation for chain in parts.values() if chain), None)
-    axis, streams = argument(cat, 1, "dim", 0) % len(shape(cat)), []
+    axis = argument(cat, 1, "dim", 0) % len(shape(cat))
+    streams: list[Stream] = []
     if rotation is None or axis >= (rank := rotation.outer_rank) or len(shape(cat)) <= rank:
         return None
     for part in source(cat):
@@ -196,7 +197,7 @@ def _fusion(chains: Sequence[Chain], facts: GraphFacts) -> Fusion:
     turned = tables if index is not None else [frame.operand(table) for table in tables]
 
     def operands(reads: Sequence[Read | None]) -> list[Value | None]:
-        return [frame.operand(read and read.view(first.rotation.outer_rank)) for read in reads]
+        return [frame.operand(read.view(first.rotation.outer_rank)) if read else None for read in reads]
 
     arguments: dict[str, Any] = {
         "inputs": [frame.operand(stream.input) for stream in streams],

@@ -11,7 +11,18 @@ from torch.fx import Node
 
 from fusewright._sizes import hint, same, same_shape
 from fusewright.passes import kinds
-from fusewright.passes.arithmetic import ONE, Monomial, close, computed, expand, is_float, number, stored, terms
+from fusewright.passes.arithmetic import (
+    ONE,
+    Monomial,
+    close,
+    computed,
+    expand,
+    is_float,
+    monomial,
+    number,
+    stored,
+    terms,
+)
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.lanes import symbols
 from fusewright.passes.values import Value, argument, aten, dtype, example, is_tensor, op_of, shape, source
@@ -86,16 +97,16 @@ def _unkept(node: Node) -> Node:
 def _statistic(base: Node, facts: GraphFacts) -> tuple[Norm, float] | None:
     """Reads `factor * (variance + eps)`."""
     polynomial = expand(base, lambda node: True, facts, depth=4)
-    eps, dynamic_eps, found = polynomial.pop(ONE, 0.0), None, []
-    for atoms, coefficient in polynomial.items():
-        scalar = computed(next(iter(atoms))[0])
-        if is_float(scalar) and not shape(scalar) and coefficient == 1 and dynamic_eps is None:
-            dynamic_eps = scalar if [power for _, power in atoms] == [1] else False
-        else:
-            found.append(_variance(atoms, coefficient, facts))
-    if len(found) != 1 or found[0] is None or dynamic_eps is False:
+    eps = polynomial.pop(ONE, 0.0)
+    # With dynamic shapes, Dynamo passes eps as a scalar tensor.
+    scalars = [atom for atoms in polynomial for atom, _ in atoms if is_float(atom) and not shape(atom)]
+    dynamic_eps = computed(scalars[0]) if scalars else None
+    if scalars and (polynomial.pop(monomial(scalars[0]), None) != 1 or len(scalars) > 1):
         return None
-    norm, factor = found[0]
+    found = _variance(*polynomial.popitem(), facts) if len(polynomial) == 1 else None
+    if found is None:
+        return None
+    norm, factor = found
     if factor <= 0 or (dynamic_eps is not None and not close(factor, 1)):
         return None
     return dataclasses.replace(norm, eps=eps if close(factor, 1) else eps / factor, dynamic_eps=dynamic_eps), factor

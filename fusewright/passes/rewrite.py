@@ -69,6 +69,9 @@ class _Editor:
         pending = [value for value in self._replaced if isinstance(value, Node)]
         while pending:
             node = pending.pop()
+            unread = [user for user in node.users if user.target is operator.getitem and not user.users]
+            if unread and len(unread) == len(node.users):  # the other outputs of a norm
+                pending += unread
             if node.op == "call_function" and not node.users and not node._erased and not kinds.has_effect(node):
                 pending += node.all_input_nodes
                 self._graph.erase_node(node)

@@ -101,7 +101,9 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     for match in found.values():
         if isinstance(match, Rotation):
             facts.claimed |= between([match.x.node], [], [match.root], facts)
-    return [match for match in found.values() if isinstance(match, Rotation) or match.root not in facts.claimed]
+    misses = [match for match in found.values() if match.root not in facts.claimed]
+    facts.claimed.update(miss.root for miss in misses)  # nor is a failed rotation a gate
+    return [*(match for match in found.values() if isinstance(match, Rotation)), *misses]
 
 
 def _mark(node: Node, marks: dict[Node, _Mark]) -> _Mark | None:

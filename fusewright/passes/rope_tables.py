@@ -66,7 +66,7 @@ class TableBuilder:
         return Table(value, negated, frozenset().union(*(read.pinned for piece in pieces for read in piece.reads)))
 
     def _pieces(self, entries: Sequence[Entry]) -> list[_Piece]:
-        pieces = []
+        pieces: list[_Piece] = []
         for _, group in itertools.groupby(entries, lambda entry: (entry.coefficient, *map(id, entry.factors))):
             pieces += itertools.islice(self._runs(list(group)), _MAX_PIECES + 1)
             if len(pieces) > _MAX_PIECES:
@@ -120,7 +120,7 @@ class TableBuilder:
             raise DeclinedError("the channels are multiplied by scalars or integers, not by tables")
         if len(piece.reads) > 1 or abs(coefficient) != 1:
             views = [cast(view, torch.promote_types(dtype(view), torch.float32)) for view in views]
-        factors = [*views, *scalars, *([] if coefficient == 1 else [coefficient])]
+        factors: list[Any] = [*views, *scalars, *([] if coefficient == 1 else [coefficient])]
         return functools.reduce(functools.partial(call, aten.mul.Tensor), factors)
 
 

@@ -1,4 +1,4 @@
-"""Triton kernels. Each module holds one kernel and the function that plans its launch.
+"""Triton kernels: device code only.
 
 Kernels take strides (`x0` to `x2` for the outer axes, `x3` along a row), widen to float32 on loading, and round
 once on storing. An operand that is None compiles away. Floats are compile-time constants, because Inductor would

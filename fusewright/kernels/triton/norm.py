@@ -1,16 +1,9 @@
 """Residual gate, norm and modulation, in one pass over rows held in registers."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusewright._sizes import count
-from fusewright.kernels import launch, tuning
 from fusewright.kernels.triton.rows import coordinates, gathered, load_row, row_block, total_eps
-
-_MAX_WIDTH = 32768  # a wider row no longer fits in registers
 
 
 # fmt: off
@@ -50,7 +43,7 @@ def fusewright_norm(
             if gate is not None:
                 update *= load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
             value += update
-        held = held + (value,)  # noqa: RUF005 (Triton has no starred expressions)
+        held += (value,)
         partial += value if CENTER else value * value
 
     if sum_out is not None:  # after the loop, since no load may pass a store
@@ -85,46 +78,3 @@ def fusewright_norm(
 def _block(block: tl.constexpr, valid, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     lanes = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     return lanes, (lanes < WIDTH) & valid
-
-
-def plan_adaln(out: Tensor, call: Any) -> list[launch.Launch]:
-    return [_plan("adaln", call, out, None, call.x, None, None, None)]
-
-
-def plan_residual_adaln(outputs: tuple[Tensor, Tensor], call: Any) -> list[launch.Launch]:
-    total, out = outputs
-    return [_plan("residual_adaln", call, out, total, call.residual, call.gate, call.branch, call.gate_index)]
-
-
-def _plan(
-    table: str,
-    call: Any,
-    out: Tensor,
-    sum_out: Tensor | None,
-    x: Tensor,
-    gate: Tensor | None,
-    branch: Tensor | None,
-    gate_index: Tensor | None,
-) -> launch.Launch:
-    width = launch.constant(out.shape[-1])
-    if not 0 < width <= _MAX_WIDTH:
-        raise launch.UnsupportedError(f"the norm kernel holds rows of 1 to {_MAX_WIDTH} channels, not {width}")
-    operands = {
-        "x": (x, None),
-        "branch": (branch, None),
-        "gate": (gate, "gate_index"),
-        "weight": (call.weight, None),
-        "bias": (call.bias, None),
-        "scale": (call.scale, "index"),
-        "shift": (call.shift, "index"),
-    }
-    arguments = launch.row_arguments(out.shape, operands, index=call.index, gate_index=gate_index)
-
-    tile = tuning.tile(table, out.device, count(out.shape[:-1]))
-    rows, warps = tile.fit(width)
-    block = min(launch.power_of_two_above(width), max(warps * tuning.WARP * launch.VECTOR // rows, launch.VECTOR))
-    arguments |= {"out": out, "sum_out": sum_out, "dynamic_eps": call.dynamic_eps}
-    arguments |= {"EPS": call.eps, "EPS_ON_DEVICE": launch.is_on_device(call.dynamic_eps, out.device)}
-    arguments |= {"SCALE_OFFSET": call.scale_offset, "CENTER": call.norm == "layer"}
-    arguments |= {"WIDTH": width, "ROWS": rows, "BLOCK": block}
-    return launch.Launch(fusewright_norm, launch.blocks(arguments["rows"], rows), warps, arguments, ("out", "sum_out"))

@@ -1,13 +1,8 @@
 """The two kernels with no reduction: GLU and the residual gate."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusewright._sizes import count, hint
-from fusewright.kernels import launch, tuning
 from fusewright.kernels.triton.rows import coordinates, gathered, load_row, row_block
 
 
@@ -84,26 +79,3 @@ def _tile(rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = row_block(tl.program_id(0) // across, rows, ROWS)
     lanes = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     return row, lanes, (row < rows) & (lanes < width)
-
-
-def plan_glu(out: Tensor, call: Any) -> list[launch.Launch]:
-    arguments = launch.row_arguments(out.shape, {"gate": (call.gate, None), "up": (call.up, None)})
-    arguments |= {"ACTIVATION": call.activation, "SLOPE": call.slope, "GATE_LIMIT": call.gate_limit}
-    arguments |= {"UP_LIMIT": call.up_limit, "UP_OFFSET": call.up_offset}
-    return [_tiled(fusewright_glu, "glu", out, arguments)]
-
-
-def plan_residual_gate(out: Tensor, call: Any) -> list[launch.Launch]:
-    operands = {"residual": (call.residual, None), "gate": (call.gate, "index"), "branch": (call.branch, None)}
-    arguments = launch.row_arguments(out.shape, operands, index=call.index)
-    return [_tiled(fusewright_residual_gate, "residual_gate", out, arguments)]
-
-
-def _tiled(kernel: Any, table: str, out: Tensor, arguments: dict[str, Any]) -> launch.Launch:
-    width = out.shape[-1]
-    tile = tuning.tile(table, out.device, count(out.shape[:-1]))
-    block = min(tile.elements, launch.power_of_two_above(hint(width)))
-    rows = tile.elements // block
-    programs = launch.blocks(arguments["rows"], rows) * launch.blocks(width, block)
-    arguments |= {"out": out, "width": width, "ROWS": rows, "BLOCK": block}
-    return launch.Launch(kernel, programs, tile.num_warps, arguments, ("out",))

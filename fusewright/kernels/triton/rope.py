@@ -133,11 +133,12 @@ def _load_affine(
     if base is None:
         return neutral, neutral
     else:
-        return _load_pairs(base + head * head_stride, stride, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
+        row = base + head * head_stride
+        return _load_pairs(row, stride, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
 
 
 @triton.jit
-def _half_lanes(WIDTH: tl.constexpr, ROTARY: tl.constexpr, OFFSET: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr):
+def _halves(WIDTH: tl.constexpr, ROTARY: tl.constexpr, OFFSET: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr):
     """The channels of each pair when halves are paired: the rotating pairs, then the others."""
     pair = tl.arange(0, PAIRS)
     first, second = OFFSET + pair, OFFSET + ROTARY // 2 + pair
@@ -162,7 +163,7 @@ def _load_pairs(
         lanes = tl.arange(0, 2 * PAIRS)[None, :]
         return _deinterleave(load_lanes(row, lanes, stride, valid & (lanes < WIDTH)))
     else:
-        first, second, held = _half_lanes(WIDTH, ROTARY, OFFSET, PAIRS, RUN)
+        first, second, held = _halves(WIDTH, ROTARY, OFFSET, PAIRS, RUN)
         return load_lanes(row, first, stride, valid & held), load_lanes(row, second, stride, valid & held)
 
 
@@ -177,7 +178,7 @@ def _store_pairs(
         lanes = tl.arange(0, 2 * PAIRS)[None, :]
         tl.store(row + lanes.to(tl.int64) * stride, tl.interleave(a, b), mask=valid & (lanes < WIDTH))
     else:
-        first, second, held = _half_lanes(WIDTH, ROTARY, OFFSET, PAIRS, RUN)
+        first, second, held = _halves(WIDTH, ROTARY, OFFSET, PAIRS, RUN)
         tl.store(row + first.to(tl.int64) * stride, a, mask=valid & held)
         tl.store(row + second.to(tl.int64) * stride, b, mask=valid & held)
 

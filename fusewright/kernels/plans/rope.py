@@ -79,7 +79,7 @@ def _plan(
 
     tables = {name: launch.operand_strides(shape, table, call.index) for name, table in (("cos", cos), ("sin", sin))}
     tables["index"] = launch.index_strides(shape, call.index)
-    tensors = {}
+    tensors: dict[str, list[Size]] = {}
     for name, side in zip("qk", sides, strict=False):
         tensors |= {name: list(side.x.stride()), f"{name}_out": list(side.out.tensor.stride())}
     head_axis = _head_axis(sides, tables, heads_dim)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements for the environment, such as PINS=torch==2.11.0
+PINS ?=
+TESTS ?= tests
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: quickstart test lint benchmark
+
+quickstart: $(READY)
+	$(BIN)/python examples/quickstart.py
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(TESTS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[triton,test,lint]" $(PINS)
+	touch $@

@@ -1,0 +1,188 @@
+"""The three ways in, their settings, and what happens when a pass fails."""
+
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.func import functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusewright
+from fusewright.passes import rewrite
+from tests.recognition.common import BLOCK_OPS, BLOCK_SITES, block, block_inputs, chain, fused_ops
+from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, rewritten
+
+HOOK = "post_grad_custom_pre_pass"
+# A graph that is one op on the reference leaves Inductor nothing to build.
+QUICK = {"policy": "always", "provider": "reference"}
+
+
+@pytest.fixture(autouse=True)
+def no_compile_cache():
+    with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+class TheirPass(CustomGraphPass):
+    def __init__(self):
+        self.graphs = 0
+
+    def __call__(self, graph):
+        self.graphs += 1
+
+    def uuid(self):
+        return "theirs"
+
+
+def ops_run_by(compiled):
+    fn, inputs = chain("adaln")
+    assert_matches(compiled(*inputs), fn(*inputs))
+    with executed_ops() as executed:
+        compiled(*inputs)
+    return executed
+
+
+def ops_in(graph):
+    names = (str(node.target).split(".") for node in graph.nodes)
+    return sorted(name[1] for name in names if name[0] == "fusewright")
+
+
+ADALN = chain("adaln")[0]
+
+
+def test_the_pass_as_an_option():
+    assert ops_run_by(torch.compile(ADALN, options={HOOK: fusewright.FusionPass(**QUICK)})) == {"adaln": 1}
+
+
+def test_installed_keeps_another_pass_and_restores_it():
+    theirs = TheirPass()
+    with config.patch({HOOK: theirs}):
+        with pytest.raises(KeyError), fusewright.installed(**QUICK):
+            assert ops_run_by(torch.compile(ADALN)) == {"adaln": 1}
+            raise KeyError
+        assert getattr(config, HOOK) is theirs
+    assert theirs.graphs == 1
+    assert not getattr(config, HOOK)
+
+
+@pytest.mark.parametrize("codegen", ["inductor", "none"])
+@pytest.mark.parametrize("given_as", ["config", "option", "function"])
+def test_the_backend_runs_beside_another_pass(given_as, codegen):
+    theirs = TheirPass()
+    options = {HOOK: theirs} if given_as == "option" else None
+    installed = {"config": theirs, "option": None, "function": theirs.__call__}[given_as]
+    with config.patch({HOOK: installed}):
+        compiled = torch.compile(ADALN, backend=fusewright.backend(**QUICK, codegen=codegen), options=options)
+        assert ops_run_by(compiled) == {"adaln": 1}
+        assert getattr(config, HOOK) == installed
+    assert theirs.graphs == 1
+
+
+def test_the_backend_honours_mode_and_options():
+    seen = []
+    options = {HOOK: lambda graph: seen.append(config.epilogue_fusion), "epilogue_fusion": False}
+    ops_run_by(torch.compile(ADALN, backend=fusewright.backend(**QUICK), options=options))
+    with config.patch({HOOK: lambda graph: seen.append(config.max_autotune)}):
+        ops_run_by(torch.compile(ADALN, backend=fusewright.backend(**QUICK), mode="max-autotune-no-cudagraphs"))
+    assert seen == [False, True]
+    with pytest.raises(Exception, match="no_such_option"):
+        ops_run_by(torch.compile(ADALN, backend="fusewright", options={"no_such_option": 1}))
+
+
+def test_twelve_equal_backends_compile_once():
+    counters.clear()
+    fn, inputs = chain("adaln")
+    for place in range(12):
+        only = ["rope", "adaln"][:: 1 if place % 2 else -1]
+        assert_matches(torch.compile(fn, backend=fusewright.backend(**ALWAYS, only=only))(*inputs), fn(*inputs))
+    assert counters["stats"]["unique_graphs"] == 1
+    assert ops_run_by(torch.compile(fn, backend=fusewright.backend(**ALWAYS, only="glu"))) == {}
+
+
+def exported(fn, inputs):
+    module = type("Block", (torch.nn.Module,), {"forward": lambda self, *inputs: fn(*inputs)})()
+    return torch.export.export(module, tuple(inputs))
+
+
+TRACERS = {
+    "real": lambda inputs: make_fx(functionalize(block))(*inputs),
+    "symbolic": lambda inputs: make_fx(functionalize(block), tracing_mode="symbolic")(*inputs),
+    "export": lambda inputs: exported(block, inputs).graph_module,
+    "core ATen": lambda inputs: exported(block, inputs).run_decompositions().graph_module,
+}
+
+
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_the_pass_on_a_graph(trace):
+    inputs = block_inputs()
+    module = trace(inputs)
+    fusewright.FusionPass(policy="always")(module.graph)
+    assert ops_in(module.graph) == sorted(BLOCK_OPS)
+    assert_matches(module(*inputs), block(*inputs))
+
+
+def test_the_pass_says_what_a_graph_lacks():
+    module = torch.fx.symbolic_trace(lambda x: x + 1)
+    with pytest.raises(ValueError, match=r'meta\["val"\]'):
+        fusewright.FusionPass()(module.graph)
+    with pytest.raises(TypeError, match=r"takes a torch\.fx\.Graph"):
+        fusewright.FusionPass()(module)
+
+
+@pytest.mark.parametrize(
+    ("settings", "families"),
+    [
+        ({"only": "rope"}, ["rope"]),
+        ({"only": ["glu", "adaln"], "skip": ("glu",)}, ["adaln"]),
+        ({"skip": {"rope", "adaln"}}, ["glu", "residual_gate"]),
+        ({"only": []}, []),
+    ],
+)
+def test_only_and_skip(settings, families):
+    report = rewritten(block, *block_inputs(), **settings)
+    assert report.counts == {family: BLOCK_SITES[family] for family in families}
+    assert bool(fused_ops(report)) == bool(families)
+
+
+@pytest.mark.parametrize("way_in", ["backend", "FusionPass", "installed", "explain"])
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"polcy": "always"}, "unknown setting 'polcy'; choose from only, skip, policy"),
+        ({"only": ["rotary"]}, "unknown family 'rotary'; choose from rope, glu"),
+        ({"skip": 3}, "skip takes a family or several"),
+        ({"policy": "never"}, "unknown policy 'never'; choose from profitable, always"),
+        ({"provider": "hip"}, "unknown provider 'hip'; choose from triton"),
+        ({"codegen": None}, "unknown codegen None"),
+    ],
+)
+def test_a_bad_setting_is_named(way_in, settings, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(fusewright, way_in)(*[block] * (way_in == "explain"), **settings)
+
+
+def test_a_failure_leaves_the_graph_whole_and_warns_once(monkeypatch):
+    apply = rewrite._Editor.apply
+
+    def fail_on_the_last(editor, fusion, provider):
+        apply(editor, fusion, provider)
+        if fusion.op.name == "residual_gate":
+            raise RuntimeError(f"planted on {DEVICE}")
+
+    monkeypatch.setattr(rewrite._Editor, "apply", fail_on_the_last)
+    inputs = block_inputs()
+    with pytest.raises(RuntimeError, match="planted"):
+        fusewright.FusionPass(policy="always")(make_fx(block)(*inputs).graph)
+
+    monkeypatch.delenv("FUSEWRIGHT_STRICT")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reports = [rewritten(block, *inputs) for _ in range(2)]
+    assert [str(w.message) for w in caught if "fusewright" in str(w.message)] == [
+        f"fusewright left a graph as it was, because a pass failed: RuntimeError: planted on {DEVICE}"
+    ]
+    for report in reports:
+        assert report.graphs[0].after.code == report.graphs[0].before.code
