@@ -81,8 +81,13 @@ def stride_arguments(strides: Mapping[str, Sequence[Size]]) -> dict[str, Size]:
 
 
 def alignment(values: Sequence[Size]) -> int:
-    """The largest power of two, up to a vector, that is known to divide every value."""
-    return next(n for n in (VECTOR, 4, 2, 1) if all(same(value % n, 0) for value in values))
+    """The largest power of two, up to a vector, that divides every value. A symbolic stride is guarded on that."""
+
+    def divides(n: int, value: Size) -> bool:
+        return same(value % n, 0) if is_data_dependent(value) else hint(value) % n == 0
+
+    found = next(n for n in (VECTOR, 4, 2, 1) if all(divides(n, value) for value in values))
+    return found if all(same(value % found, 0) or bool(value % found == 0) for value in values) else 1
 
 
 def constant(size: Size) -> int:

@@ -42,6 +42,9 @@ def _plan(
         "scale": (call.scale, "index"),
         "shift": (call.shift, "index"),
     }
+    for operand, _ in operands.values():
+        if operand is not None and operand.ndim:
+            launch.constant(operand.shape[-1])  # a chunk's offset is written in the same symbols as its width
     arguments = launch.row_arguments(out.shape, operands, index=call.index, gate_index=gate_index)
 
     tile = tuning.tile(table, out.device, count(out.shape[:-1]))

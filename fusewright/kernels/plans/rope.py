@@ -73,6 +73,7 @@ def _plan(
     serving: bool = False,
 ) -> Launch:
     pairing = _pairing(sides, call)
+    pairing |= {"COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]), "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"])}
     shape, device = sides[0].x.shape, sides[0].x.device
     if call.index is not None and not same(cos.shape[0], sin.shape[0]):
         raise UnsupportedError("tables that share an index differ in length")
@@ -110,8 +111,6 @@ def _plan(
         "EPS_ON_DEVICE": any(on_device),
         "NORM": norm,
         "ACROSS_HEADS": heads_dim is not None,
-        "COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]),
-        "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"]),
         "TABLE_PER_HEAD": not all(same(strides[name][2], 0) for name in tables),
         "WEIGHT_PER_HEAD": not all(same(arguments.get(f"{role}2", 0), 0) for role in _NORM_OPERANDS),
         "SERVING": serving,

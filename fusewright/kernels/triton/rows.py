@@ -34,8 +34,9 @@ def clamped(row, limit):
 
 @triton.jit
 def row_start(base, at, stride0, stride1, stride2, ALIGN: tl.constexpr):
-    # Triton infers alignment only from multiples of 16; this says what else is known.
-    return base + tl.multiple_of(at[0] * stride0 + at[1] * stride1 + at[2] * stride2, [ALIGN, ALIGN])
+    # Triton infers alignment only from multiples of 16; the division and product show it the rest.
+    offset = at[0] * (stride0 // ALIGN) + at[1] * (stride1 // ALIGN) + at[2] * (stride2 // ALIGN)
+    return base + offset * ALIGN
 
 
 @triton.jit
