@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fusewright._settings import Settings
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.lowerings import inductor, profit, registry
-from fusewright.passes import adaln, glu, merge_norm, merge_rope, residual_gate, rope
+from fusewright.passes import adaln, glu, linear_gelu, merge_norm, merge_rope, residual_gate, rope
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.neighbours import Neighbours
 from fusewright.passes.region import DeclinedError
@@ -20,7 +20,7 @@ from fusewright.passes.site import Fusion, Match, NearMiss
 from fusewright.report import Site, source_of
 
 # The order matters: `a + b * c` is also half of a rotation, and the tail of a norm.
-_RECOGNISERS = (rope.recognise, glu.recognise, adaln.recognise, residual_gate.recognise)
+_RECOGNISERS = (rope.recognise, glu.recognise, adaln.recognise, residual_gate.recognise, linear_gelu.recognise)
 _MERGES = (merge_rope.merge, merge_norm.merge)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewright.lowerings.registry import provider_named
 
-FAMILIES = ("rope", "glu", "adaln", "residual_gate")
+FAMILIES = ("rope", "glu", "adaln", "residual_gate", "linear_gelu")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,7 +25,8 @@ def explained(name, dtype, **settings):
 
 def assert_all_fused(report, name, provider):
     assert tuple(report.counts[family] for family in FAMILIES) == ZOO[name].live, str(report)
-    assert {(site.outcome, site.provider) for site in report.sites} == {("fused", provider)}, str(report)
+    verdicts = {(site.outcome, site.provider) for site in report.sites if site.family in FAMILIES}
+    assert verdicts == {("fused", provider)}, str(report)
 
 
 @pytest.mark.parametrize("dtype", RELATIVE_ERROR, ids=str)

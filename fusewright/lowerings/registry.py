@@ -58,10 +58,12 @@ class ReferenceProvider(Provider):
 @functools.cache
 def providers() -> dict[str, Provider]:
     """Every provider, the preferred first."""
+    from fusewright.lowerings.cublas import CublasProvider
     from fusewright.lowerings.inlined import InlinedProvider
     from fusewright.lowerings.triton import TritonProvider
 
-    return {provider.name: provider for provider in (TritonProvider(), ReferenceProvider(), InlinedProvider())}
+    ranked = TritonProvider(), CublasProvider(), ReferenceProvider(), InlinedProvider()
+    return {provider.name: provider for provider in ranked}
 
 
 def provider_named(name: str) -> Provider:

@@ -27,12 +27,14 @@ class TritonProvider(Provider):
     name = "triton"
 
     def serves(self, op: FusedOp, call: Any, target: Target) -> bool:
-        return target.device_type == "cuda"
+        return target.device_type == "cuda" and op.name != "linear_gelu"
 
     def prepare(self, op: FusedOp, call: Any) -> Callable[[], Any]:
         device = device_of(call)
         if _triton() is None:
             raise UnsupportedError("Triton is not installed")
+        if op.name not in _planners():
+            raise UnsupportedError(f"there is no Triton kernel for {op.name}")
         if device.type != "cuda" and not (device.type == "cpu" and _interpreting()):
             raise UnsupportedError(f"the Triton kernels do not run on {device.type}")
         dtypes = [tensor.dtype for tensor in tensors_of(call) if tensor.ndim] + list(vars(call).values())

@@ -6,9 +6,10 @@ the oracle that kernels are tested against. Ops compute in at least float32 and 
 
 from fusewright.ops._adaln import adaln, residual_adaln
 from fusewright.ops._glu import glu
+from fusewright.ops._linear_gelu import linear_gelu
 from fusewright.ops._qk_rope import qk_rope
 from fusewright.ops._residual_gate import residual_gate
 from fusewright.ops._rope import rope
 from fusewright.ops._rotary_embedding import rotary_embedding
 
-__all__ = ["adaln", "glu", "qk_rope", "residual_adaln", "residual_gate", "rope", "rotary_embedding"]
+__all__ = ["adaln", "glu", "linear_gelu", "qk_rope", "residual_adaln", "residual_gate", "rope", "rotary_embedding"]

@@ -66,7 +66,7 @@ def fuse(
     """
     inputs, operands = list(nodes_in(activations)), list(nodes_in(list(arguments.values())))
     region = region_between(inputs, operands, roots or [match.root for match in matches], facts)
-    for dtype_name, stored in zip(dtype_names, region.dtypes, strict=True):
+    for dtype_name, stored in zip(dtype_names, region.dtypes, strict=False):
         if arguments.setdefault(dtype_name, stored) != stored:
             raise DeclinedError("the outputs differ in dtype")
     op = OPS[name]

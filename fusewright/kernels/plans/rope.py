@@ -73,7 +73,10 @@ def _plan(
     serving: bool = False,
 ) -> Launch:
     pairing = _pairing(sides, call)
-    pairing |= {"COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]), "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"])}
+    pairing |= {
+        "COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]),
+        "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"]),
+    }
     shape, device = sides[0].x.shape, sides[0].x.device
     if call.index is not None and not same(cos.shape[0], sin.shape[0]):
         raise UnsupportedError("tables that share an index differ in length")
