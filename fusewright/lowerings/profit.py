@@ -39,6 +39,8 @@ def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings) 
     target = target_of(device_of(call))
     if target.device_type == "cpu":
         return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
+    if provider.name == "cublas":
+        return None
     if provider.name != "triton":
         return "Inductor would generate much the same code"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusewright._sizes import hint
+from fusewright._sizes import hint, same
 from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
 from fusewright.kernels.targets import Target
 from fusewright.lowerings import inductor_launch
@@ -56,7 +56,7 @@ def plan(op: FusedOp, call: Any, outputs: Any) -> list[Launch]:
     launches = _planners()[op.name](outputs, call)
     if any(hint(launch.programs) > _MAX_PROGRAMS for launch in launches):
         raise UnsupportedError(f"the launch needs more than {_MAX_PROGRAMS} programs")
-    return [launch for launch in launches if hint(launch.programs)]
+    return [launch for launch in launches if not same(launch.programs, 0)]
 
 
 @functools.cache

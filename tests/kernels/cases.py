@@ -61,10 +61,13 @@ def per_head(x):
     return x.shape[-2:]
 
 
-def unrotated_stream(dtype):
-    op, arguments = qk_rope(32, 32, lengths=(3, 5), norm="rms", weight=per_channel, interleaved=True)(dtype)
-    arguments["cos"][1] = arguments["sin"][1] = None
-    return op, arguments
+def unrotated_stream(**options):
+    def case(dtype):
+        op, arguments = qk_rope(32, 32, lengths=(3, 5), norm="rms", weight=per_channel, interleaved=True)(dtype)
+        arguments["cos"][1] = arguments["sin"][1] = None
+        return op, arguments | options
+
+    return case
 
 
 def spaced_pairs(dtype):
@@ -137,7 +140,8 @@ CASES = {
     "qk-across-heads": qk_rope(24, 24, norm="rms", weight=per_head, heads_dim=2, interleaved=True),
     "qk-layer-across-heads": qk_rope(24, 12, heads=(3,), norm="layer", heads_dim=-2),
     "qk-streams": qk_rope(32, 32, lengths=(3, 1, 5), heads=(33, 3), norm="rms", weight=per_channel),
-    "qk-unrotated-stream": unrotated_stream,
+    "qk-unrotated-stream": unrotated_stream(),
+    "qk-unrotated-stream-pairs-to-halves": unrotated_stream(interleaved_out=False),
     "qk-spaced-pairs": spaced_pairs,
     "adaln-layer": adaln(199),
     "adaln-rms": adaln(760, norm="rms", affine=True),

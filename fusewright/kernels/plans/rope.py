@@ -73,6 +73,8 @@ def _plan(
     serving: bool = False,
 ) -> Launch:
     pairing = _pairing(sides, call)
+    if cos is None:  # a stream that is not rotated keeps its order
+        pairing["INTERLEAVED_OUT"] = pairing["INTERLEAVED"]
     pairing |= {
         "COS_LAYOUT": _table_layout(cos, pairing["ROTARY"]),
         "SIN_LAYOUT": _table_layout(sin, pairing["ROTARY"]),
@@ -118,11 +120,12 @@ def _plan(
         "WEIGHT_PER_HEAD": not all(same(arguments.get(f"{role}2", 0), 0) for role in _NORM_OPERANDS),
         "SERVING": serving,
         "HEADS": rows,
-        "STEPS": steps,
+        "Q_STEPS": steps[0],
+        "K_STEPS": steps[-1],
         "ALIGN": launch.alignment([step for name in tensors for step in strides[name][:3]]),
         "TABLE_ALIGN": launch.alignment([*strides["cos"][:3], *strides["sin"][:3]]),
     }
-    programs = math.prod(sizes) * sum(launch.blocks(size, rows * steps) for size in heads)
+    programs = math.prod(sizes) * sum(launch.blocks(size, rows * n) for size, n in zip(heads, steps, strict=True))
     return Launch(fusewright_rope, programs, warps, _complete(arguments), ("q_out", "k_out"))
 
 
@@ -169,9 +172,12 @@ def _head_axis(sides: Sequence[_Side], tables: dict[str, list[Size]], heads_dim:
     return candidates[-1] if candidates else None
 
 
-def _tiling(tile: tuning.Tile, heads: Sequence[Size], pairing: dict[str, Any], across: bool) -> tuple[int, int, int]:
-    """Heads in a tile, tiles in a program, and warps."""
-    most, channels = max(map(launch.constant if across else hint, heads)) or 1, 2 * pairing["PAIRS"]
+def _tiling(
+    tile: tuning.Tile, heads: Sequence[Size], pairing: dict[str, Any], across: bool
+) -> tuple[int, list[int], int]:
+    """Heads in a tile, tiles in a program of each side, and warps."""
+    counts = [(launch.constant(size) if across else hint(size)) or 1 for size in heads]
+    most, channels = max(counts), 2 * pairing["PAIRS"]
     held = most * channels if across else channels
     if held > _MAX_HELD:
         raise UnsupportedError(f"the RoPE kernel holds up to {_MAX_HELD} channels, not {held}")
@@ -179,10 +185,10 @@ def _tiling(tile: tuning.Tile, heads: Sequence[Size], pairing: dict[str, Any], a
     per_warp = tuning.WARP * launch.VECTOR * (1 if pairing["INTERLEAVED"] else 2)
     rows = min(launch.power_of_two_below(warps * per_warp // channels), launch.power_of_two_above(most))
     warps = min(warps, launch.power_of_two_above(launch.blocks(rows * channels, per_warp)))
-    needed = launch.blocks(most, rows)
+    needed = [launch.blocks(size, rows) for size in counts]
     wanted = max(warps * tuning.WARP * tile.elements_per_thread // (rows * channels), 1)
     # Spreads the heads evenly over the fewest programs.
-    return rows, needed if across else launch.blocks(needed, launch.blocks(needed, wanted)), warps
+    return rows, needed if across else [launch.blocks(n, launch.blocks(n, wanted)) for n in needed], warps
 
 
 def _norm_arguments(name: str, side: _Side, head_axis: int | None) -> dict[str, Any]:

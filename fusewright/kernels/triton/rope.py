@@ -28,8 +28,8 @@ def fusewright_rope(
     ACROSS_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTARY: tl.constexpr, OFFSET: tl.constexpr,
     INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, INVERSE: tl.constexpr,
     COS_LAYOUT: tl.constexpr, SIN_LAYOUT: tl.constexpr, TABLE_PER_HEAD: tl.constexpr,
-    WEIGHT_PER_HEAD: tl.constexpr, SERVING: tl.constexpr, HEADS: tl.constexpr, STEPS: tl.constexpr,
-    PAIRS: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr,
+    WEIGHT_PER_HEAD: tl.constexpr, SERVING: tl.constexpr, HEADS: tl.constexpr, Q_STEPS: tl.constexpr,
+    K_STEPS: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr, TABLE_ALIGN: tl.constexpr,
 ):
     inputs = (q, q0, q1, q2, q3, q_heads), (k, k0, k1, k2, k3, k_heads)
     outputs = (q_out, q_out0, q_out1, q_out2), (k_out, k_out0, k_out1, k_out2)
@@ -37,26 +37,27 @@ def fusewright_rope(
     biases = (q_bias, q_bias2, q_bias3), (k_bias, k_bias2, k_bias3)
     epsilons = (Q_EPS, q_dynamic_eps), (K_EPS, k_dynamic_eps)
     # fmt: on
+    STEPS: tl.constexpr = (Q_STEPS, K_STEPS)
     FIRST: tl.constexpr = OFFSET // 2 if INTERLEAVED else 0  # where the rotating pairs start in a tile
     pair = tl.arange(0, PAIRS)[None, :]
 
-    q_blocks = (q_heads + HEADS * STEPS - 1) // (HEADS * STEPS)
-    token_blocks = q_blocks + (k_heads + HEADS * STEPS - 1) // (HEADS * STEPS)
+    q_blocks = (q_heads + HEADS * Q_STEPS - 1) // (HEADS * Q_STEPS)
+    token_blocks = q_blocks + (k_heads + HEADS * K_STEPS - 1) // (HEADS * K_STEPS)
     outer, inner, block = coordinates(tl.program_id(0), size1, token_blocks)
 
     for side in tl.static_range(1 if k is None else 2):
         if (block >= q_blocks) == side:
             x, x0, x1, x2, x3, heads = inputs[side]
             out, out0, out1, out2 = outputs[side]
-            first_heads = (block - side * q_blocks) * (HEADS * STEPS) + tl.arange(0, HEADS)[:, None]
+            first_heads = (block - side * q_blocks) * (HEADS * STEPS[side]) + tl.arange(0, HEADS)[:, None]
 
             # Every load is issued before the first reduction or store, which it could not be moved across.
             held, tables, affines = (), (), ()
-            for step in tl.static_range(STEPS):
+            for step in tl.static_range(STEPS[side]):
                 head = first_heads + step * HEADS
                 row = row_start(x, (outer, inner, head), x0, x1, x2, ALIGN)
                 held += (_load_pairs(row, x3, head < heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN),)
-            for step in tl.static_range(0 if cos is None else STEPS if TABLE_PER_HEAD else 1):
+            for step in tl.static_range(0 if cos is None else STEPS[side] if TABLE_PER_HEAD else 1):
                 head = first_heads + step * HEADS
                 at, valid = (outer, inner, head), head < heads
                 if SERVING:
@@ -69,27 +70,27 @@ def fusewright_rope(
                 cos_a, cos_b = _load_table(cos_row, cos3, valid, ROTARY, FIRST, COS_LAYOUT, INTERLEAVED_OUT, PAIRS)
                 sin_a, sin_b = _load_table(sin_row, sin3, valid, ROTARY, FIRST, SIN_LAYOUT, INTERLEAVED_OUT, PAIRS)
                 tables += ((cos_a, cos_b, -sin_a, -sin_b) if INVERSE else (cos_a, cos_b, sin_a, sin_b),)
-            for step in tl.static_range(STEPS if WEIGHT_PER_HEAD else 1):
+            for step in tl.static_range(STEPS[side] if WEIGHT_PER_HEAD else 1):
                 head = first_heads + step * HEADS
                 weight = _load_affine(weights[side], 1.0, head, heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
                 bias = _load_affine(biases[side], -0.0, head, heads, WIDTH, ROTARY, OFFSET, INTERLEAVED, PAIRS, RUN)
                 affines += ((weight[0], weight[1], bias[0], bias[1]),)
 
             if NORM == "layer":
-                means = _means(held, 1, heads, ACROSS_HEADS, WIDTH, STEPS)
+                means = _means(held, 1, heads, ACROSS_HEADS, WIDTH, STEPS[side])
                 centered = ()
-                for step in tl.static_range(STEPS):
+                for step in tl.static_range(STEPS[side]):
                     real = (first_heads + step * HEADS < heads) & (pair < WIDTH // 2)
                     a, b = held[step]
                     centered += ((tl.where(real, a - means[step], 0.0), tl.where(real, b - means[step], 0.0)),)
                 held = centered
             if NORM is not None:
-                variances = _means(held, 2, heads, ACROSS_HEADS, WIDTH, STEPS)
+                variances = _means(held, 2, heads, ACROSS_HEADS, WIDTH, STEPS[side])
                 eps = total_eps(epsilons[side][0], epsilons[side][1], EPS_ON_DEVICE)
             if SERVING:
                 tl.debug_barrier()  # in place, and a small tile is loaded by several threads but stored by one
 
-            for step in tl.static_range(STEPS):
+            for step in tl.static_range(STEPS[side]):
                 head = first_heads + step * HEADS
                 a, b = held[step]
                 if NORM is not None:
