@@ -34,7 +34,7 @@ def test_our_kernels_run_in_a_block(name, mode):
 
     names = kernel_names(lambda: compiled(*inputs))
 
-    assert {"fusewright_norm", "fusewright_rope"} <= {re.sub(r"_\d+$", "", name) for name in names}
+    assert {"fusewright_norm_site", "fusewright_rope_site"} <= {re.sub(r"_\d+$", "", name) for name in names}
     assert any("cudaGraphLaunch" in name for name in names) == (mode == "reduce-overhead")
 
 
@@ -48,5 +48,5 @@ def test_the_wrapper_launches_the_kernel_and_copies_nothing():
     out, (code,) = run_and_get_code(torch.compile(modulated, backend=fusewright.backend()), x, condition)
 
     assert_matches(out, modulated(x, condition))
-    assert re.findall(r"(\w+)\.run\(", code) == ["fusewright_norm_0"]
+    assert re.findall(r"(\w+)\.run\(", code) == ["fusewright_norm_site_0"]
     assert "fp64" not in code

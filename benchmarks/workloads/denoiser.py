@@ -15,11 +15,11 @@ def denoiser(options: Options) -> Workload:
     """Its inputs start with the video and audio latents, the prompt and the timestep."""
     lengths = [options.tokens(full) for full in (128, 128, 2048)]
     text, audio, video = lengths
-    width, blocks = options.width(1024), 1 if options.small else 4
+    width, blocks = options.width(1536), 1 if options.small else 4
 
     def make() -> MiniMaxH3Transformer3DModel:
         model = MiniMaxH3Transformer3DModel(
-            num_attention_heads=options.heads(8),
+            num_attention_heads=options.heads(12),
             hidden_size=width,
             num_layers=blocks,
             num_refiner_layers=1,

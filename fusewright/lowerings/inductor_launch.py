@@ -15,15 +15,19 @@ from unittest import mock
 import torch
 
 from fusewright import _torch
-from fusewright.kernels.launch import Launch, Pointer
+from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
+from fusewright.kernels.specialise import specialised
 
 
 def lower(plan: Callable[[Any, Any], list[Launch]], call: Any, examples: Any) -> Any:
     """Emits the launches for a call on Inductor's IR, and returns outputs that are laid out like `examples`."""
     boxes: dict[int, Any] = {}
+    device = _torch.pytree.tree_leaves(examples)[0].device
 
     def stand_in(box: Any) -> torch.Tensor:
         fake = fake_like(box := _in_memory(box))
+        if fake.device != device and not _torch.V.graph.is_unspec_arg(box.get_name()):
+            raise UnsupportedError("Inductor passes a scalar on the host by value only if it is an input")
         boxes[id(fake)] = box
         return fake
 
@@ -59,15 +63,18 @@ def _to_ir(value: Any, boxes: dict[int, Any]) -> Any:
         return box if offset == 0 else _torch.lowering.as_strided(box, [1], [1], offset)
     if isinstance(value, torch.Tensor):
         return boxes[id(value)]
-    return value.node.expr if isinstance(value, torch.SymInt) else value
+    if isinstance(value, torch.SymInt):
+        return int(value.node.expr) if value.node.expr.is_Integer else value.node.expr
+    return value
 
 
 def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
     node_type, wrap = _torch.ir.UserDefinedTritonKernel, _torch.triton_kernel_wrap
     newer = {"launch_kwargs": ()} if "launch_kwargs" in inspect.signature(node_type.__init__).parameters else {}
-    with _declared_writes([name for name in launch.writes if arguments[name] is not None], arguments):
+    kernel, arguments = specialised(launch.kernel, arguments)
+    with _declared_writes([name for name in launch.writes if name in arguments], arguments):
         node_type(
-            kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(launch.kernel, launch.num_warps)),
+            kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, launch.num_warps)),
             grid=[(_to_ir(launch.programs, {}), 1, 1)],
             tma_descriptor_metadata={},
             kernel_args=arguments,

@@ -1,7 +1,7 @@
 """Whether a graph gets faster with a fused op in it than with Inductor's own kernels.
 
-The chains are bound by memory, so each side is estimated as bytes over bandwidth plus a cost for each launch. The
-constants are measured by `python -m benchmarks`; docs/performance.md has the figures.
+The chains are bound by memory, so every cost is counted in bytes: what the memory would have moved in that time. The
+constants are rounded down from the measurements in docs/performance.md.
 """
 
 from __future__ import annotations
@@ -11,14 +11,25 @@ from typing import Any
 
 import torch
 
+from fusewright import _torch
 from fusewright._sizes import count, hint
+from fusewright.kernels.launch import VECTOR, Launch
 from fusewright.kernels.targets import target_of
+from fusewright.lowerings import triton
 from fusewright.lowerings.registry import Provider, device_of
 from fusewright.ops._define import FusedOp
 
-_BYTES_PER_LAUNCH = 4.5e6  # what the memory moves in the time that one more launch takes
+_BYTES_PER_LAUNCH = 5e6
+_BYTES_PER_PROGRAM = 2500  # a GPU starts programs no faster than this
 _MEASURED = ("sm_90",)
-_MARGIN, _UNMEASURED_MARGIN = 1.03, 1.3
+_MARGIN, _UNMEASURED_MARGIN = 1.03, 1.25
+_INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
+_EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
+_CPU_ELEMENTS = 1 << 16
+
+_AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
+_NEIGHBOURS = "Inductor fuses it with its neighbours, which saves more"
+_UNALIGNED = "its rows are strided or unaligned, and the kernel is fast only with whole vector loads"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,28 +47,68 @@ def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings) 
         return "the reference is slower than Inductor's code"
     if around.shares_work:
         return "an intermediate result is used elsewhere, so it would be computed twice"
-    target = target_of(device_of(call))
-    if target.device_type == "cpu":
-        return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
+    if target_of(device_of(call)).device_type == "cpu":
+        return _on_the_cpu(call, provider, around)
     if provider.name == "cublas":
-        return None
-    if provider.name != "triton":
-        return "Inductor would generate much the same code"
+        return _as_an_epilogue(call, around)
+    if provider.name == "triton":
+        return _as_a_kernel(op, call, around)
+    return "Inductor would generate much the same code"
 
-    inputs = _activations(call)
-    if any(hint(x.stride(-1)) != 1 or hint(x.shape[-1]) % 8 for x in inputs):
-        return "its rows are strided or unaligned, and the kernel is fast only with whole vector loads"
-    slowdown, stock_launches = _stock(op.name, call, around)
-    launches = len(call.cos) if op.name == "qk_rope" else 1
-    floor = 2 * sum(count(x.shape) * x.element_size() for x in inputs)
-    stock = floor * slowdown + stock_launches * _BYTES_PER_LAUNCH
-    alone = floor + launches * _BYTES_PER_LAUNCH
-    margin = _MARGIN if target.architecture in _MEASURED else _UNMEASURED_MARGIN
-    if stock < alone * margin:
-        return "Inductor's own kernel is already about as fast as a copy"
-    if stock < (alone + around.extra_bytes + around.extra_launches * _BYTES_PER_LAUNCH) * margin:
-        return "Inductor fuses it with its neighbours, which saves more"
+
+def _on_the_cpu(call: Any, provider: Provider, around: Surroundings) -> str | None:
+    return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
+
+
+def _as_an_epilogue(call: Any, around: Surroundings) -> str | None:
+    rows, (columns, depth) = count(call.x.shape[:-1]), map(hint, call.weight.shape)
+    if around.extra_bytes:
+        return _NEIGHBOURS
+    if _torch.inductor_config.max_autotune or _torch.inductor_config.max_autotune_gemm:
+        return "with max-autotune, Inductor can fuse the GELU into a matmul of its own"
+    if columns % VECTOR or depth % VECTOR:
+        return _UNALIGNED
+    if rows < _EPILOGUE_ROWS or depth > _EPILOGUE_DEPTH or not _is_measured(call):
+        return "the epilogue is not known to be faster at this size on this GPU"
     return None
+
+
+def _as_a_kernel(op: FusedOp, call: Any, around: Surroundings) -> str | None:
+    inputs = _activations(call)
+    floor = 2 * sum(count(x.shape) * x.element_size() for x in inputs)
+    slowdown, stock_launches = _stock(op.name, call, around)
+    stock = floor * slowdown + stock_launches * _BYTES_PER_LAUNCH
+    affordable = stock / (_MARGIN if _is_measured(call) else _UNMEASURED_MARGIN)
+    if floor + _BYTES_PER_LAUNCH > affordable:
+        return _AT_THE_FLOOR
+
+    launches = triton.plan(op, call, op.allocate(call))
+    if not all(map(_is_vectorised, launches)) or not all(map(_has_aligned_rows, inputs)):
+        return _UNALIGNED
+    starting = sum(hint(launch.programs) for launch in launches) * _BYTES_PER_PROGRAM
+    ours = max(floor, starting) + len(launches) * _BYTES_PER_LAUNCH
+    if ours > affordable:
+        return "each token has too few channels to keep the kernel busy" if starting > floor else _AT_THE_FLOOR
+    if ours + around.extra_bytes + around.extra_launches * _BYTES_PER_LAUNCH > affordable:
+        return _NEIGHBOURS
+    return None
+
+
+def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
+    """How many times slower than our kernel Inductor's code moves the bytes, and in how many launches."""
+    inputs = _activations(call)
+    width = hint(inputs[0].shape[-1])
+    if name in ("adaln", "residual_adaln") and width > _INDUCTOR_HOLDS:
+        return 1.3 if call.norm == "layer" else 1.14, 1
+    if name not in ("rope", "qk_rope"):
+        return 1.0, 1
+    if around.is_complex:
+        return 4.0, 3 * len(inputs)
+    if getattr(call, "norm", None) is not None:
+        return 1.3, 2 * len(inputs)
+    if around.scatters or call.index is not None or call.rotary_dim < width:
+        return 1.3, len(inputs)
+    return 1.0, len(inputs)
 
 
 def _activations(call: Any) -> list[torch.Tensor]:
@@ -68,18 +119,14 @@ def _activations(call: Any) -> list[torch.Tensor]:
     return [named[name] for name in ("x", "residual", "branch", "up") if name in named]
 
 
-def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
-    """How many times slower than our kernel Inductor's code moves the bytes, and in how many launches."""
-    if name in ("adaln", "residual_adaln"):
-        return 1.3, 1
-    if name not in ("rope", "qk_rope"):
-        return 1.0, 1
-    inputs = _activations(call)
-    normed = getattr(call, "norm", None) is not None
-    if around.is_complex:
-        return 4.0, 3 * len(inputs)
-    if normed:
-        return 1.3, 2 * len(inputs)
-    if around.scatters or call.rotary_dim < hint(inputs[0].shape[-1]):
-        return 1.2, len(inputs)
-    return 1.0, len(inputs)
+def _is_measured(call: Any) -> bool:
+    return target_of(device_of(call)).architecture in _MEASURED
+
+
+def _is_vectorised(launch: Launch) -> bool:
+    given = launch.arguments
+    return given["ALIGN"] == VECTOR and (given.get("INTERLEAVED", True) or given["RUN"] == VECTOR)
+
+
+def _has_aligned_rows(x: torch.Tensor) -> bool:
+    return hint(x.stride(-1)) == 1 and hint(x.shape[-1]) % VECTOR == hint(x.storage_offset()) % VECTOR == 0

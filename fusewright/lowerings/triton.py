@@ -33,8 +33,6 @@ class TritonProvider(Provider):
         device = device_of(call)
         if _triton() is None:
             raise UnsupportedError("Triton is not installed")
-        if op.name not in _planners():
-            raise UnsupportedError(f"there is no Triton kernel for {op.name}")
         if device.type != "cuda" and not (device.type == "cpu" and _interpreting()):
             raise UnsupportedError(f"the Triton kernels do not run on {device.type}")
         dtypes = [tensor.dtype for tensor in tensors_of(call) if tensor.ndim] + list(vars(call).values())
@@ -53,6 +51,8 @@ class TritonProvider(Provider):
 
 
 def plan(op: FusedOp, call: Any, outputs: Any) -> list[Launch]:
+    if op.name not in _planners():
+        raise UnsupportedError(f"there is no Triton kernel for {op.name}")
     launches = _planners()[op.name](outputs, call)
     if any(hint(launch.programs) > _MAX_PROGRAMS for launch in launches):
         raise UnsupportedError(f"the launch needs more than {_MAX_PROGRAMS} programs")

@@ -24,7 +24,9 @@ def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
     # Of the nodes that one plain norm passes through, the last takes in the most.
     plain = {norm.norm.x: norm for norm in facts.norms.values() if computed(norm.root) is norm.root}
     modulated = [match for match in matches if isinstance(match, Normed)]
-    for normed in modulated + [norm for norm in plain.values() if norm.root not in facts.claimed]:
+    norms = modulated + [norm for norm in plain.values() if norm.root not in facts.claimed]
+    # In graph order: whether a sum pays depends on whether the one before it is in memory.
+    for normed in sorted(norms, key=lambda norm: facts.position[norm.root]):
         if not isinstance(normed.norm.x, Node):
             continue
         total = computed(normed.norm.x)

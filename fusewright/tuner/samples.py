@@ -16,7 +16,8 @@ def _randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 def _rope(
     rows: int, heads: tuple[int, int], norm: str | None, table: int, step: int = 1, **options: Any
 ) -> tuple[str, dict[str, Any]]:
-    cos, sin = (_randn(rows, 1, table, dtype=torch.float32)[..., ::step] for _ in range(2))
+    dtype = torch.float32 if options else torch.bfloat16  # language models round their tables
+    cos, sin = (_randn(rows, 1, table, dtype=dtype)[..., ::step] for _ in range(2))
     weights = [norm and _randn(count if "heads_dim" in options else 1, 128) for count in heads]
     arguments = {"inputs": [_randn(rows, count, 128) for count in heads], "cos": [cos], "sin": [sin], "norm": norm}
     unused = {"biases": [None, None], "dynamic_eps": [None, None]}

@@ -27,22 +27,29 @@ def fusewright_norm(
     row = row_block(tl.program_id(0), rows, ROWS)
     valid = row < rows
     at = coordinates(row, size1, size2)
-    gate_at = gathered(at, valid, gate_index, gate_index0, gate_index1, gate_index2, gate_index_limit)
-    table_at = gathered(at, valid, index, index0, index1, index2, index_limit)
     start = row.to(tl.int64) * WIDTH
 
     # A row is held as a tuple of blocks, so that a width such as 5120 is not padded to 8192.
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    inputs, updates = (), ()
+    for block in tl.static_range(BLOCKS):
+        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        inputs += (load_row(x, x0, x1, x2, x3, at, lanes, mask, ALIGN),)
+        if branch is not None:
+            updates += (load_row(branch, branch0, branch1, branch2, branch3, at, lanes, mask, ALIGN),)
+    # Checking an index waits for it, so the row's loads go first.
+    gate_at = gathered(at, valid, gate_index, gate_index0, gate_index1, gate_index2, gate_index_limit)
+    table_at = gathered(at, valid, index, index0, index1, index2, index_limit)
+
     held = ()
     partial = tl.zeros((ROWS, BLOCK), tl.float32)
     for block in tl.static_range(BLOCKS):
         lanes, mask = _block(block, valid, WIDTH, BLOCK)
-        value = load_row(x, x0, x1, x2, x3, at, lanes, mask, ALIGN)
-        if branch is not None:
-            update = load_row(branch, branch0, branch1, branch2, branch3, at, lanes, mask, ALIGN)
-            if gate is not None:
-                update *= load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
-            value += update
+        value = inputs[block]
+        if gate is not None:
+            value += updates[block] * load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
+        elif branch is not None:
+            value += updates[block]
         held += (value,)
         partial += value if CENTER else value * value
 

@@ -66,9 +66,9 @@ def fusewright_residual_gate(
     # fmt: on
     row, lanes, mask = _tile(rows, width, ROWS, BLOCK)
     at = coordinates(row, size1, size2)
-    gate_at = gathered(at, row < rows, index, index0, index1, index2, index_limit)
     total = load_row(residual, residual0, residual1, residual2, residual3, at, lanes, mask, ALIGN)
     update = load_row(branch, branch0, branch1, branch2, branch3, at, lanes, mask, ALIGN)
+    gate_at = gathered(at, row < rows, index, index0, index1, index2, index_limit)
     total += update * load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
     tl.store(out + row.to(tl.int64) * width + lanes, total, mask=mask)
 

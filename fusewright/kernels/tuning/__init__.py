@@ -47,8 +47,15 @@ class Tile:
         return min(power_of_two_above(-(-elements // (WARP * self.elements_per_thread))), _MAX_WARPS)
 
     def fit(self, width: int) -> tuple[int, int]:
-        """Rows and warps for a program that holds whole rows."""
-        return power_of_two_below(self.elements // width), max(self.num_warps, self.warps_for(width))
+        """Rows and warps for a program that holds whole rows.
+
+        Warps wait for each other at each reduction. So a row takes as few as hold it, and past `num_warps` its
+        threads take twice their share before more are added.
+        """
+        warps = self.warps_for(width)
+        if warps > self.num_warps:
+            warps = max(self.num_warps, self.warps_for(-(-width // 2)))
+        return power_of_two_below(warps * WARP * self.elements_per_thread // width), warps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,136 @@
+"""What the default policy fuses and what it leaves, at full size. The GPU is a stand-in."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_map_only
+
+import fusewright
+from benchmarks.options import Options
+from benchmarks.workloads.blocks import BLOCKS
+from benchmarks.workloads.chains import CHAINS
+from fusewright.kernels.targets import Target
+from fusewright.lowerings import triton
+from tests.recognition.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu
+from tests.support import DEVICE, assert_matches
+
+on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the inputs are on the GPU")
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """Runs the passes as if the tensors were on a GPU, and returns each site's op or reason. Nothing is computed."""
+    sites = []
+
+    def decide_and_stop(graph):
+        sites[:] = fusewright.FusionPass()._run(graph)
+        raise InterruptedError
+
+    @torch.no_grad()
+    def explain(function, *inputs, architecture="sm_90"):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("fusewright.") and hasattr(module, "target_of"):
+                monkeypatch.setattr(module, "target_of", lambda _: Target("nvidia", "cuda", architecture))
+        with pytest.raises(Exception, match="InterruptedError"):
+            torch.compile(function, options={"post_grad_custom_pre_pass": decide_and_stop})(*inputs)
+        return [(site.family, site.reason or site.op) for site in sites]
+
+    monkeypatch.setattr(triton.TritonProvider, "prepare", lambda _, op, call: triton.plan(op, call, op.allocate(call)))
+    return explain
+
+
+def empty(*shapes):
+    return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+
+
+def full_size(builder):
+    workload = builder(Options("meta"))
+    if isinstance(workload.function, torch.nn.Module):
+        workload.function.to_empty(device="cpu")
+    return workload.function, *tree_map_only(torch.Tensor, partial(torch.empty_like, device="cpu"), workload.inputs())
+
+
+AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
+NORM, BOTH, GATE = ("adaln", "adaln"), ("adaln", "residual_adaln"), ("residual_gate", "residual_adaln")
+ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("residual_gate", AT_THE_FLOOR)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("minimax-h3", [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), LAST_GATE]),
+        ("flux", [NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
+        ("qwen-image", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
+        ("wan", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE]),
+        ("qwen3-8b-prefill", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
+        ("qwen3-0.6b-decode", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
+    ],
+)
+def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
+    assert sorted(verdicts(*full_size(BLOCKS[name]))) == sorted(expected)
+
+
+@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama-decode"])
+def test_a_rotation_that_inductor_does_slowly_is_fused(verdicts, name):
+    assert verdicts(*full_size(CHAINS[name])) == [ROPE, ROPE]
+
+
+def gelu(x, weight, bias):
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+def normed_pair(q, k, cos):
+    return rope(rms_norm(q), cos, cos), rope(rms_norm(k), cos, cos)
+
+
+WIDE, ROW = (2, 4096, 3072), (2, 1, 3072)
+KEPT = {
+    "swiglu": (swiglu, [WIDE, WIDE], "as fast as a copy"),
+    "narrow norm": (adaln, [(2, 4096, 768), (2, 1, 768), (2, 1, 768)], "as fast as a copy"),
+    "between pointwise ops": (lambda x, a: adaln(x.sin(), a, a).cos(), [WIDE, ROW], "its neighbours"),
+    "odd width": (adaln, [(2, 4096, 3001), (2, 1, 3001), (2, 1, 3001)], "unaligned"),
+    "one scale a token": (adaln, [WIDE, (2, 4096, 1), ROW], "unaligned"),
+    "few channels": (normed_pair, [(65536, 2, 64), (65536, 2, 64), (65536, 1, 64)], "too few channels"),
+    "gelu before a cat": (lambda x, w, b: cat(x, gelu(x, w, b)), [WIDE, (512, 3072), (512,)], "its neighbours"),
+    "gelu of one row": (gelu, [(1, 3072), (512, 3072), (512,)], "not known to be faster"),
+}
+
+
+@each(("function", "shapes", "reason"), KEPT)
+def test_a_site_that_would_not_gain_is_kept(verdicts, function, shapes, reason):
+    found = verdicts(function, *empty(*shapes))
+    assert found
+    assert all(reason in verdict for _, verdict in found), found
+
+
+def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):
+    assert verdicts(*full_size(CHAINS["rope-llama"]), architecture="sm_80") == [("rope", AT_THE_FLOOR)] * 2
+    assert verdicts(*full_size(CHAINS["rope-qwen-image"]), architecture="sm_80") == [ROPE, ROPE]
+
+
+@on_the_cpu
+@torch.no_grad()
+def test_kept_sites_give_the_bits_of_stock_inductor():
+    inputs = [x.bfloat16() for x in block_inputs()]
+
+    report = fusewright.explain(block)(*inputs)
+
+    assert {site.outcome for site in report.sites} == {"kept"}
+    assert torch.equal(report.output, torch.compile(block)(*inputs))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_on_the_cpu_a_complex_rotation_is_compiled_in_real_arithmetic(dynamic):
+    workload = CHAINS["rope-qwen-image"](Options("cpu"))
+    inputs = workload.inputs()
+
+    out, (code,) = run_and_get_code(torch.compile(workload.function, backend="fusewright", dynamic=dynamic), *inputs)
+
+    assert_matches(out, workload.function(*inputs))
+    assert "aten.mul.Tensor(" not in code
+    assert "torch.ops.fusewright.qk_rope.default(" not in code
