@@ -2,8 +2,6 @@
 
 import argparse
 import sys
-import time
-import traceback
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,9 +11,8 @@ import torch
 from benchmarks import chart, contenders
 from benchmarks.options import Options
 from benchmarks.results import Results
-from benchmarks.suites import Row, Suite
+from benchmarks.runner import measure_all
 from benchmarks.suites.registry import SUITES
-from benchmarks.warmup import warm_caches
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,20 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
     options = Options(args.device, args.small, args.dynamic, tuple(args.contenders), args.jobs)
 
-    if options.jobs > 1:
-        start = time.perf_counter()
-        warm_caches(selection, options)
-        print(f"warmed the caches in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-
     results = Results(args.out / "results.json", options)
     print(", ".join(f"{key} {value}" for key, value in results.machine.items() if value))
-    for name, cases in selection.items():
-        start = time.perf_counter()
-        for case in cases:
-            results.add(name, case, _measure(SUITES[name], case, options))
-        print(f"\n## {name} ({time.perf_counter() - start:.0f} s)\n")
-        if rows := {case: row for case, row in results.suites[name].items() if row["contenders"]}:
-            print(SUITES[name].tabulate(rows), flush=True)
+    for suite, case, row in measure_all(selection, options):
+        results.add(suite, case, row)
+        print(f"measured {suite}/{case} in {row['wall_seconds']:.0f} s", file=sys.stderr)
+        if len(results.suites[suite]) == len(selection[suite]):
+            rows = results.suites[suite] = {name: results.suites[suite][name] for name in selection[suite]}
+            if measured := {name: row for name, row in rows.items() if row["contenders"]}:
+                print(f"\n## {suite}\n\n{SUITES[suite].tabulate(measured)}", flush=True)
 
     failures = results.failures()
     for failure in failures:
@@ -66,16 +58,6 @@ def select(suites: Sequence[str], patterns: Sequence[str]) -> dict[str, list[str
     return {name: chosen for name, cases in offered.items() if (chosen := [case for case in cases if case in wanted])}
 
 
-def _measure(suite: Suite, case: str, options: Options) -> Row:
-    start = time.perf_counter()
-    try:
-        with contenders.benchmark_mode():
-            row = suite.measure(case, suite.contenders(options), options)
-    except Exception:
-        row = {"contenders": {}, "errors": {"case": traceback.format_exc()}}
-    return {"errors": {}, **row, "caches": contenders.cache_outcomes(), "wall_seconds": time.perf_counter() - start}
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -85,6 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--dynamic", action="store_true", help="compile with dynamic=True")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--small", action="store_true", help="shrink everything, for a smoke test")
-    add("--jobs", type=int, default=1, metavar="N", help="first compile in N processes, each using up to 4 GB of GPU")
+    add("--jobs", type=int, default=1, metavar="N", help="processes for each suite; they take turns on the GPU")
     add("--out", type=Path, default=Path("results"), metavar="DIR", help="default: %(default)s")
     return parser

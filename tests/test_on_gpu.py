@@ -9,7 +9,7 @@ from torch._inductor.utils import run_and_get_code
 import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.blocks import BLOCKS
-from tests.recognition.common import adaln
+from tests.recognition.common import adaln, block, block_inputs
 from tests.support import assert_matches, randn
 
 pytestmark = pytest.mark.gpu
@@ -26,11 +26,11 @@ def kernel_names(function):
 @pytest.mark.parametrize("name", ["minimax-h3", "flux"])
 @torch.no_grad()
 def test_our_kernels_run_in_a_block(name, mode):
-    block = BLOCKS[name](Options("cuda"))
-    compiled = torch.compile(block.function, backend="fusewright", mode=mode, fullgraph=True)
+    workload = BLOCKS[name](Options("cuda"))
+    compiled = torch.compile(workload.function, backend="fusewright", mode=mode, fullgraph=True)
     for _ in range(4):  # CUDA graphs warm up, record, and only then replay
-        inputs = block.inputs()
-        assert_matches(compiled(*inputs), block.function(*inputs))
+        inputs = workload.inputs()
+        assert_matches(compiled(*inputs), workload.function(*inputs))
 
     names = kernel_names(lambda: compiled(*inputs))
 
@@ -50,3 +50,31 @@ def test_the_wrapper_launches_the_kernel_and_copies_nothing():
     assert_matches(out, modulated(x, condition))
     assert re.findall(r"(\w+)\.run\(", code) == ["fusewright_norm_site_0"]
     assert "fp64" not in code
+
+
+@torch.no_grad()
+def test_one_dynamic_compile_serves_every_length():
+    norm = torch.nn.LayerNorm(48, eps=0.25).cuda()  # under dynamic=True, eps is a tensor on the host
+
+    def hand_written_norm_and_block(x, condition, *rest):
+        normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+        return block(normed * (1 + condition[..., :48]), condition, *rest)
+
+    compiled = torch.compile(hand_written_norm_and_block, backend=fusewright.backend(policy="always"), dynamic=True)
+    _, (*_, code) = run_and_get_code(compiled, *block_inputs(5))
+
+    assert "fusewright_rope_site" in code
+    assert "torch.ops.fusewright." not in re.sub(r"#.*", "", code)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (17, 300):
+            inputs = block_inputs(length)
+            assert_matches(compiled(*inputs), hand_written_norm_and_block(*inputs), torch.float16)
+
+
+def test_gradients_through_inductor_equal_eagers():
+    inputs = [x.requires_grad_() for x in block_inputs()]
+    compiled = torch.compile(block, backend=fusewright.backend(policy="always"))
+
+    ours, eagers = (torch.autograd.grad(run(*inputs).square().sum(), inputs) for run in (compiled, block))
+
+    assert_matches(ours, eagers, torch.float16)

@@ -11,15 +11,21 @@ FAMILIES = ("rope", "glu", "adaln", "residual_gate")
 RELATIVE_ERROR = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 
 
+def distance(output, eager):
+    pairs = list(zip(flatten_outputs(output), flatten_outputs(eager), strict=True))
+    assert all((got.shape, got.dtype) == (wanted.shape, wanted.dtype) for got, wanted in pairs)
+    return torch.stack([(got - wanted).float().norm() / wanted.float().norm() for got, wanted in pairs]).max()
+
+
 @torch.no_grad()
 def explained(name, dtype, **settings):
     model, kwargs = ZOO[name](dtype, DEVICE)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         report = fusewright.explain(model, **ALWAYS | settings)(**kwargs)
-        eager = model(**kwargs)
-    for got, wanted in zip(flatten_outputs(report.output), flatten_outputs(eager), strict=True):
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        assert (got - wanted).float().norm() <= RELATIVE_ERROR[dtype] * wanted.float().norm()
+        eager, allowed = model(**kwargs), RELATIVE_ERROR[dtype]
+        if name == "ltx":  # its angles reach 15,000, so the last bit of a decomposed op shows without any rewrite
+            allowed += distance(fusewright.explain(model, only=[], codegen="none")(**kwargs).output, eager)
+    assert distance(report.output, eager) <= allowed
     return report
 
 

@@ -1,11 +1,10 @@
 """A suite measures its cases one by one, and lays the results out as a table."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.options import Options
-from benchmarks.workloads import Builder
 
 # One case in the JSON. "contenders" holds the figures of each, and "errors" the traceback of each that failed.
 Row = dict[str, Any]
@@ -18,7 +17,7 @@ class Suite:
     tabulate: Callable[[Mapping[str, Row]], str]
     default_contenders: Sequence[str]
     extra_contenders: Sequence[str] = ()  # run only when named
-    workloads: Mapping[str, Builder] = field(default_factory=dict)  # the cases that can be compiled ahead
+    on_host: bool = False  # it times the host, so nothing may run beside it
 
     def contenders(self, options: Options) -> Sequence[str]:
         """Those that were named. A suite with no extras is a fixed comparison, and ignores the choice."""

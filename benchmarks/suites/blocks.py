@@ -13,7 +13,7 @@ from benchmarks.suites import Row, Suite
 from benchmarks.timing import summarise, time_on_host
 from benchmarks.workloads.blocks import BLOCKS
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 def measure(case: str, names: Sequence[str], options: Options) -> Row:
@@ -59,5 +59,4 @@ SUITE = Suite(
     tabulate=tabulate,
     default_contenders=("eager", "stock", "fusewright", "hand"),
     extra_contenders=("tuned", "always"),
-    workloads=BLOCKS,
 )

@@ -63,5 +63,4 @@ SUITE = Suite(
     tabulate=tabulate,
     default_contenders=("eager", "stock", "fusewright"),
     extra_contenders=("tuned", "always"),
-    workloads={"denoising": denoiser},
 )

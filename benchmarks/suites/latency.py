@@ -86,7 +86,6 @@ CHAINS_SUITE = Suite(
     tabulate=tabulate,
     default_contenders=("eager", "stock", "tuned", "fusewright", "liger", "floor"),
     extra_contenders=("always",),
-    workloads=CHAINS,
 )
 SERVING_SUITE = Suite(
     cases=list(SERVING),
@@ -94,5 +93,4 @@ SERVING_SUITE = Suite(
     tabulate=tabulate,
     default_contenders=("stock", "fusewright", "op", "liger", "floor"),
     extra_contenders=("eager", "tuned", "always"),
-    workloads=SERVING,
 )

@@ -85,5 +85,5 @@ SUITE = Suite(
     measure=measure,
     tabulate=tabulate,
     default_contenders=("stock", "always"),
-    workloads={"host-time": many_sites},
+    on_host=True,
 )

@@ -53,4 +53,4 @@ def tabulate(rows: Mapping[str, Row]) -> str:
     return tables.markdown(lines)
 
 
-SUITE = Suite(cases=list(STACKS), measure=measure, tabulate=tabulate, default_contenders=("always",))
+SUITE = Suite(cases=list(STACKS), measure=measure, tabulate=tabulate, default_contenders=("always",), on_host=True)

@@ -28,7 +28,6 @@ class Workload:
     inputs: Callable[[], Inputs]  # draws a new random set
     rivals: Mapping[str, Contender] = field(default_factory=dict)  # other code that computes the same
     bytes_read: int | None = None  # where it reads only a part of its inputs
-    unaligned_matmuls: bool = False
 
 
 Builder = Callable[[Options], Workload]

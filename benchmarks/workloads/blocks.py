@@ -65,7 +65,7 @@ def wan(options: Options) -> Workload:
         streams = randn(options, 1, video, width), randn(options, 1, text, width)
         return *streams, randn(options, 1, 6, width), interleaved_tables(options, 1, video, 1, HEAD_SIZE)
 
-    return Workload(f"{video}, {text} text", block, inputs, unaligned_matmuls=True)
+    return Workload(f"{video}, {text} text", block, inputs)
 
 
 def qwen_image(options: Options) -> Workload:

@@ -31,8 +31,8 @@ def minimax(options: Options, gated: bool) -> Workload:
     return Workload(f"{tokens} × {width}", gate_and_modulate if gated else modulate, inputs)
 
 
-def flux(options: Options, gated: bool) -> Workload:
-    tokens, width = options.tokens(4608), options.width(3072)
+def flux(options: Options, gated: bool, tokens: int = 4608, width: int = 3072) -> Workload:
+    tokens, width = options.tokens(tokens), options.width(width)
     norm = nn.LayerNorm(width, elementwise_affine=False, eps=1e-6)
 
     def modulate(embedding: Tensor, x: Tensor) -> Tensor:
@@ -48,6 +48,22 @@ def flux(options: Options, gated: bool) -> Workload:
         return randn(options, 1, 6 * width), *states
 
     return Workload(f"{tokens} × {width}", gate_and_modulate if gated else modulate, inputs)
+
+
+def autocast(options: Options) -> Workload:
+    """The residual stream is in fp32, and the matmuls on either side in bf16."""
+    tokens, width = options.tokens(4608), options.width(3072)
+
+    def gate_and_modulate(embedding: Tensor, residual: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        gate, shift, scale = embedding[:, None].chunk(3, dim=-1)
+        x = residual + gate * branch
+        return x, (nn.functional.layer_norm(x, (width,)) * (1 + scale) + shift).type_as(branch)
+
+    def inputs() -> Inputs:
+        residual = randn(options, 1, tokens, width, dtype=torch.float32)
+        return randn(options, 1, 3 * width), residual, randn(options, 1, tokens, width)
+
+    return Workload(f"{tokens} × {width}", gate_and_modulate, inputs)
 
 
 def wan(options: Options) -> Workload:

@@ -22,4 +22,5 @@ def _allocate(call: Any) -> Tensor:
 @fused_op(_allocate)
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`gelu(x @ weight.T + bias)`, with the tanh approximation."""
-    return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
+    rows = x.unsqueeze(0).flatten(0, -2)  # torch 2.11 cannot trace the gradient of `linear` here
+    return functional.gelu(bias.addmm(rows, weight.T), approximate="tanh").view(*x.shape[:-1], weight.shape[0])

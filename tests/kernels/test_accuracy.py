@@ -1,10 +1,14 @@
 """Each kernel against its reference in float64."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusewright import ops
+from fusewright.kernels.specialise import specialised
+from fusewright.lowerings import triton
 from tests.kernels.cases import CASES
 from tests.support import DEVICE, randn
 
@@ -32,6 +36,32 @@ def test_a_kernel_rounds_the_exact_result_once(case, dtype):
         torch.testing.assert_close(result.double(), wanted, rtol=half_step + 1e-6, atol=1e-6 * wanted.abs().max())
     for now, then in zip(tree_leaves(arguments), tree_leaves(before), strict=True):
         assert torch.equal(now, then) if isinstance(now, torch.Tensor) else now == then
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_gives_the_same_with_its_sizes_as_literals(case, monkeypatch):
+    op, arguments = CASES[case](torch.bfloat16)
+    general, plan = op(**arguments, provider="triton"), triton.plan
+
+    def with_literals(launch):
+        kernel, remaining = specialised(launch.kernel, launch.arguments)
+        return dataclasses.replace(launch, kernel=kernel, arguments=remaining)
+
+    monkeypatch.setattr(triton, "plan", lambda *given: [with_literals(launch) for launch in plan(*given)])
+    torch.testing.assert_close(op(**arguments, provider="triton"), general)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 256, 768), (3, 199), (0, 64)])
+def test_the_gelu_epilogue_is_as_accurate_as_eager(shape, dtype):
+    inputs = randn(*shape, dtype=dtype), randn(760, shape[-1], dtype=dtype) / 14, randn(760, dtype=dtype)
+    exact = ops.linear_gelu(*(x.double() for x in inputs))
+
+    ours, eagers = (ops.linear_gelu(*inputs, provider=name) - exact for name in ("cublas", "reference"))
+
+    assert ours.norm() <= 1.05 * eagers.norm()
 
 
 def rotate_half(x):

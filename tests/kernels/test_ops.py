@@ -37,6 +37,11 @@ def test_opcheck_of_the_in_place_op():
     assert set(torch.library.opcheck(torch.ops.fusewright.rotary_embedding, arguments).values()) == {"SUCCESS"}
 
 
+def test_opcheck_of_the_matmul_op():
+    arguments = with_gradients((randn(2, 3, 8), randn(16, 8), randn(16)))
+    assert set(torch.library.opcheck(torch.ops.fusewright.linear_gelu, arguments).values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("case", ONE_OF_EACH)
 def test_gradients_match_finite_differences(case):
     op, arguments = CASES[case](torch.float32)
@@ -61,6 +66,7 @@ X = torch.ones(2, 3, 8)
         (lambda: ops.adaln(X.long()), "x must be a floating-point tensor"),
         (lambda: ops.adaln(X, X, index=torch.zeros(3).long()), r"must be \[rows, width\]"),
         (lambda: ops.residual_gate(X, X[0], X, torch.zeros(3)), "must be int32 or int64"),
+        (lambda: ops.linear_gelu(X, X[0], X[0, 0]), r"must be \[..., K\], \[N, K\] and \[N\]"),
         (lambda: ops.glu(X, X, "mish"), "unknown activation 'mish'"),
         (lambda: ops.glu(X, X, provider="hip"), "unknown provider 'hip'; choose from triton"),
         (lambda: ops.qk_rope([X], [X], [X], [], [], [], []), "an entry for all 1 inputs"),
