@@ -1,5 +1,6 @@
 """Questions about sizes that may be symbolic. Only `pin` adds a guard."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,30 +9,52 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-Size = Any  # an int or a torch.SymInt
+from fusewright import _torch
 
-_UNKNOWN_SIZE = 8191  # stands in for a data-dependent size; a prime, so that it factors into nothing else
+Size = Any  # an int or a torch.SymInt
 
 
 def hint(size: Size) -> int:
-    """The size in the example inputs."""
+    """The size in the example inputs. One that depends on the data gets a stand-in, which is never 0 or 1."""
     if isinstance(size, int):
         return size
     if size.node.hint is not None:
         return int(size.node.hint)
-    expr = size.node.expr
-    known = expr.xreplace(size.node.shape_env.backed_var_to_val)
-    return int(known.xreplace(dict.fromkeys(known.free_symbols, _UNKNOWN_SIZE)))
+    known = sympy.sympify(size.node.expr.xreplace(size.node.shape_env.backed_var_to_val))
+    if not known.free_symbols:
+        return int(known)
+    return max(abs(int(known.xreplace({symbol: _stand_in(symbol.name) for symbol in known.free_symbols}))), 2)
+
+
+@functools.cache
+def _stand_in(name: str) -> int:
+    """A prime, so that it factors into nothing else, and far from the next symbol's, so that they do not cancel."""
+    serial = int("".join(filter(str.isdigit, name)) or 0)
+    return int(sympy.nextprime(8000 + 500 * (serial % 32)))
 
 
 def is_data_dependent(size: Size) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
+def unknowns(size: torch.SymInt) -> frozenset[Any]:
+    """What to pin to make a size a constant: its symbols, and each quotient by a symbolic size as a whole.
+
+    `x.view(-1, 16)` has the last size `n // (n // 16)`, which is 16 for many an n.
+    """
+    expr = size.node.expr
+    quotients = {part for part in expr.atoms(_torch.sympy_functions.FloorDiv) if part.args[1].free_symbols}
+    return frozenset(quotients | expr.xreplace(hints(quotients, size.node.shape_env)).free_symbols)
+
+
+def hints(symbols: Iterable[Any], shape_env: Any) -> dict[Any, Any]:
+    return {symbol: symbol.xreplace(shape_env.backed_var_to_val) for symbol in symbols}
+
+
 def pin(symbols: Iterable[Any], shape_env: Any) -> None:
     """Guards on each symbol's hinted value, which makes every size that is written in them a constant."""
-    for symbol in sorted(symbols, key=str):
-        shape_env.evaluate_expr(sympy.Eq(symbol, shape_env.backed_var_to_val[symbol]))
+    for symbol, value in hints(sorted(symbols, key=str), shape_env).items():
+        shape_env.evaluate_expr(sympy.Eq(symbol, value))
 
 
 def same(left: Size, right: Size) -> bool:
@@ -52,4 +75,5 @@ def count(shape: Iterable[Size]) -> int:
 
 def broadcasts_to(shape: Sequence[Size], target: Sequence[Size]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(hint(size) in (1, hint(wanted)) for size, wanted in pairs)
+    known = ((size, wanted) for size, wanted in pairs if not (is_data_dependent(size) or is_data_dependent(wanted)))
+    return len(shape) <= len(target) and all(hint(size) in (1, hint(wanted)) for size, wanted in known)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from fusewright._sizes import count
@@ -18,14 +19,21 @@ from fusewright.passes.arithmetic import is_float, number, stored, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.values import argument, aten, op_of, shape, source
 
-PROBES = (-11.0, -6.1, -3.7, -2.3, -1.4, -0.8, -0.3, -0.05, 0.02, 0.4, 1.0, 1.7, 2.9, 4.3, 7.1, 12.0)
-_TOLERANCE = 1e-6  # lets constants be cut off at float32's digits
+# A small offset shows at 0 and in the far tail, and a steep slope just beside 0.
+PROBES = (-40.0, -11.0, -6.1, -3.7, -1.4, -0.8, -0.05, -1e-4, -1e-9, 0.0, 1e-4, 0.4, 1.0, 1.7, 2.9, 4.3, 7.1, 12.0)
+_TOLERANCE = 1e-6  # relative; lets constants be cut off at float32's digits
+_FLOAT64_TOLERANCE = 1e-13
+_CANCELLATION = 1e-15  # what a tail such as `1 + tanh(x)` loses when it is evaluated here
 _MAX_DEPTH = 12
 _TRANSPARENT = kinds.CASTS | kinds.COPIES | kinds.RESHAPES
 
 
+def _exp(x: float) -> float:
+    return math.exp(x) if x < 700 else math.inf
+
+
 def _sigmoid(x: float) -> float:
-    return 1 / (1 + math.exp(-x)) if x > -700 else 0.0
+    return 1 / (1 + _exp(-x))
 
 
 _KNOWN: dict[str, Callable[[float], float]] = {
@@ -37,7 +45,7 @@ _KNOWN: dict[str, Callable[[float], float]] = {
     "relu": lambda x: max(x, 0.0),
     "relu2": lambda x: max(x, 0.0) ** 2,
 }
-_SMOOTH: dict[Any, Callable[[float], float]] = {aten.exp: math.exp, aten.erf: math.erf, aten.erfc: math.erfc}
+_SMOOTH: dict[Any, Callable[[float], float]] = {aten.exp: _exp, aten.erf: math.erf, aten.erfc: math.erfc}
 _SMOOTH |= {aten.tanh: math.tanh, aten.sigmoid: _sigmoid, aten.silu: _KNOWN["silu"]}
 
 
@@ -112,15 +120,28 @@ def product(coefficient: float, factors: Sequence[tuple[Sequence[float], float]]
     return [coefficient * math.prod(math.pow(f[i], power) for f, power in factors) for i in range(len(PROBES))]
 
 
-def identify(values: Sequence[float]) -> Activation | None:
+def identify(values: Sequence[float], precision: torch.dtype) -> Activation | None:
+    tolerance = _FLOAT64_TOLERANCE if precision == torch.float64 else _TOLERANCE
     at_one = values[PROBES.index(1.0)]
     options = [(name, 1.0, function) for name, function in _KNOWN.items()]
     if 0.5 < at_one < 1:  # x * sigmoid(slope * x) is sigmoid(slope) there
-        slope = round(math.log(at_one / (1 - at_one)), 9)
+        slope = round(math.log(at_one / (1 - at_one)), 14)
         options.append(("silu", slope, lambda x: x * _sigmoid(slope * x)))
     for name, own_slope, function in options:
         gain = at_one / function(1.0)
-        errors = (abs(value - gain * function(x)) for x, value in zip(PROBES, values, strict=True))
-        if gain and all(error <= _TOLERANCE * abs(gain) for error in errors):
-            return Activation(name, own_slope, 1.0 if abs(gain - 1) <= _TOLERANCE else gain)
+        if gain and all(_agrees(value / gain, function, x, tolerance) for x, value in zip(PROBES, values, strict=True)):
+            return Activation(name, own_slope, 1.0 if abs(gain - 1) <= tolerance else gain)
     return None
+
+
+def _agrees(value: float, function: Callable[[float], float], x: float, tolerance: float) -> bool:
+    """Allows a relative error in the function's value and in its argument."""
+    exact = function(x)
+    allowed = tolerance * abs(exact) + abs(function(x * (1 + tolerance)) - exact) + _CANCELLATION * abs(function(-x))
+    return abs(value - exact) <= allowed
+
+
+def looks_like_a_rectifier(values: Sequence[float]) -> bool:
+    """Flat, and then about linear."""
+    low, high = abs(values[PROBES.index(-11.0)]), abs(values[PROBES.index(12.0)])
+    return low < 0.01 * high and 6 < high < 24

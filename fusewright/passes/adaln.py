@@ -20,6 +20,7 @@ from fusewright.passes.arithmetic import (
     expand,
     holds,
     is_float,
+    is_kept_in,
     monomial,
     multiply,
     split_offset,
@@ -93,13 +94,18 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     anchors = [anchor for node in facts.nodes if (anchor := anchor_at(node, facts))]
     for anchor in anchors:  # which grows by the views of each norm
         fits = list(_fits(anchor, facts))
-        for plain in (fit for fit in fits if fit.scale is None):
+        for plain in (fit for fit in fits if fit.scale is None and not anchor.norm.objection):
             facts.norms[plain.root] = plain
             anchors += _viewed(plain)
         modulated = {fit: _inside(fit, facts) for fit in fits if fit.scale is not None}
         for fit, inside in modulated.items():
             is_part = any(fit.root in others for other, others in modulated.items() if other is not fit)
-            if not is_part and not _is_gated_branch(fit):
+            if is_part or _is_gated_branch(fit):
+                continue
+            if anchor.norm.objection:
+                found.append(NearMiss(fit.family, fit.root, anchor.norm.objection))
+                facts.claimed.add(fit.root)  # nor is the tail of a norm a gate
+            else:
                 found.append(fit)
                 facts.claimed |= inside
     return found
@@ -123,11 +129,12 @@ def _fits(anchor: Anchor, facts: GraphFacts) -> Iterator[Normed]:
     """Walks forwards from a norm through arithmetic, and yields each node that the formula describes."""
     atom, carriers = facts.canonical(anchor.node), set()
 
-    def opens(node: Node) -> bool:
+    def opens(used: Node) -> bool:
+        node = computed(used)
         if node in carriers or facts.canonical(node) is atom or anchor.is_input(node, facts):
             return node in carriers and node is not anchor.node
         if offset := split_offset(node):  # in a dtype below that of x, 1 + scale is a rounding that counts
-            return not facts.is_weight(offset[1]) and holds(dtype(node), dtype(anchor.norm.x))
+            return not facts.is_weight(offset[1]) and is_kept_in(used, dtype(anchor.norm.x))
         found = terms(node) or ()
         return len(found) == 1 and any(anchor.is_input(factor, facts) for factor, _ in found[0].factors)
 
@@ -157,8 +164,8 @@ def _fit(root: Node, polynomial: Polynomial, anchor: Anchor, facts: GraphFacts) 
     normed: Polynomial = {monomial(atom): 1.0}
     if anchor.power is not None:
         x = next((a for a in inner if anchor.is_input(a, facts)), None)
-        if x is None:
-            return None
+        if x is None or (norm.kind == "rms" and not holds(dtype(norm.x), dtype(x))):
+            return None  # or only the statistic reads a rounded x
         inner.remove(x)
         normed = {frozenset({(atom, anchor.power), (x, 1.0)}): anchor.gain}
 
@@ -175,7 +182,7 @@ def _fit(root: Node, polynomial: Polynomial, anchor: Anchor, facts: GraphFacts) 
     expected = add(expected, {monomial(bias): 1.0} if bias else {})
     if scale:
         expected = multiply(expected, {monomial(scale): 1.0} | ({ONE: offset} if offset else {}))
-    if not equal(polynomial, add(expected, {monomial(shift): 1.0} if shift else {})):
+    if not equal(polynomial, add(expected, {monomial(shift): 1.0} if shift else {}), dtype(root)):
         return None
     if any(operand is not None and not shape(operand) for operand in (bias, shift)):
         return None  # a scalar may be on the host

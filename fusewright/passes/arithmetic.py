@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -43,9 +44,16 @@ def number(value: Any) -> float | None:
     if op_of(value) in kinds.FILLS:
         position = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}.get(op_of(value))
         fill = 0.0 if position is None else number(argument(value, position, "fill_value"))
-        # A narrow tensor rounds its fill value.
-        return fill if fill is None or dtype(value).itemsize >= 4 or fill in (0, 0.5, 1, -1, 2) else None
+        return None if fill is None else _as_stored(fill, dtype(value))
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _as_stored(fill: float, kind: torch.dtype) -> float | None:
+    """A tensor rounds its fill value."""
+    if kind == torch.float32 and abs(fill) <= torch.finfo(kind).max:
+        return float(struct.unpack("f", struct.pack("f", fill))[0])
+    is_exact = fill in (0, 1) or (kind in FLOATS and fill in (0.5, -1, 2)) or kind in (torch.float64, torch.complex128)
+    return fill if is_exact or (kind in (torch.int32, torch.int64) and fill.is_integer()) else None
 
 
 def terms(node: Node) -> list[Term] | None:
@@ -129,13 +137,20 @@ def computed(node: Node) -> Node:
     return node
 
 
+def is_kept_in(node: Node, precision: torch.dtype) -> bool:
+    """Whether nothing from `computed(node)` to the node rounds below a precision."""
+    inner = _alias_of(node, rounding=True)
+    return holds(dtype(node), precision) and (inner is None or is_kept_in(inner, precision))
+
+
 def expand(node: Node, opens: Callable[[Node], bool], facts: GraphFacts, depth: int = _MAX_DEPTH) -> Polynomial:
     """Multiplies out the nodes that `opens` accepts. Every other value is an atom.
 
+    `opens` sees a node as it is used, with any casts after its arithmetic, which opening it skips.
     Nothing cancels: a term or a power that sums to zero stays, because `inf - inf` is not zero.
     """
     inner = computed(node)
-    found = terms(inner) if depth and is_float(inner) and opens(inner) else None
+    found = terms(inner) if depth and is_float(inner) and opens(node) else None
     if found is None:
         return {monomial(facts.canonical(stored(node))): 1.0}
     total: Polynomial = {}
@@ -175,18 +190,18 @@ def multiply(left: Polynomial, right: Polynomial) -> Polynomial:
     return total
 
 
-def close(left: float, right: float) -> bool:
-    """Equal to float32 precision."""
-    return math.isclose(left, right, rel_tol=2e-7)
+def close(left: float, right: float, precision: torch.dtype) -> bool:
+    """Equal to the digits that a chain in this dtype computes with."""
+    return math.isclose(left, right, rel_tol=1e-15 if precision == torch.float64 else 2e-7)
 
 
-def equal(left: Polynomial, right: Polynomial) -> bool:
-    return left.keys() == right.keys() and all(close(left[atoms], right[atoms]) for atoms in left)
+def equal(left: Polynomial, right: Polynomial, precision: torch.dtype) -> bool:
+    return left.keys() == right.keys() and all(close(left[atoms], right[atoms], precision) for atoms in left)
 
 
 def split_offset(node: Node) -> tuple[float, Node] | None:
-    """Reads `constant + x`."""
+    """Reads `constant + x`, for a floating-point x."""
     match terms(node):
         case [Term(offset, ()), Term(1.0, ((x, 1.0),))] | [Term(1.0, ((x, 1.0),)), Term(offset, ())]:
-            return offset, x
+            return (offset, x) if is_float(x) else None
     return None

@@ -9,21 +9,26 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fusewright import _torch
-from fusewright._sizes import count, hint
+from fusewright._sizes import count, hint, same, same_shape
 from fusewright.passes import kinds
-from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, prims, shape
+from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, prims, shape, source
 
 _MAX_LENGTH = 1 << 16
 _MAX_DEPTH = 12
+_INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
 
 
 class _NotConstantError(Exception):
     pass
 
 
-def constant_indices(node: Any) -> tuple[list[int], list[torch.SymInt]] | None:
-    """A vector of indices, and the symbolic sizes that were taken at their hints to compute it."""
-    if not is_tensor(node) or dtype(node) not in (torch.int32, torch.int64) or len(shape(node)) != 1:
+def constant_lanes(node: Any) -> tuple[list[int], list[torch.SymInt]] | None:
+    """Indices or a mask that vary only along the last axis, and the sizes taken at their hints to compute them."""
+    while op_of(node) in kinds.EXPANDS | kinds.COPIES and same_shape(shape(source(node))[-1:], shape(node)[-1:]):
+        node = source(node)
+    if not is_tensor(node) or dtype(node) not in _INDEX_DTYPES or not shape(node):
+        return None
+    if not all(same(size, 1) for size in shape(node)[:-1]):
         return None
     hinted: list[torch.SymInt] = []
 
@@ -44,6 +49,6 @@ def constant_indices(node: Any) -> tuple[list[int], list[torch.SymInt]] | None:
 
     try:
         with _torch.disable_dispatch_modes():
-            return run(node, 0).tolist(), hinted
+            return run(node, 0).flatten().tolist(), hinted
     except _NotConstantError:
         return None

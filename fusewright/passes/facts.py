@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusewright import _torch
 from fusewright._sizes import count
-from fusewright.passes import kinds
+from fusewright.passes import aliases, kinds
 from fusewright.passes.values import Expr, aten, example, is_tensor, op_of, prims
 
 _OTHER_PURE_OPS = {prims.iota, aten.arange, aten.sym_size}
@@ -22,19 +22,21 @@ class GraphFacts:
         self.nodes: list[Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.fake_mode = _common_fake_mode(self.nodes)
-        self.writes: list[int] = []  # where in-place ops stand
+        in_place = [node for node in self.nodes if node.op == "call_function" and kinds.mutates(node)]
+        self.written = {self.position[node]: aliases.written_by(node) for node in in_place}  # storages by position
+        self.writes: list[int] = list(self.written)
         self.claimed: set[Node] = set()  # parts of a site that an earlier recogniser found
         self.norms: dict[Node, Any] = {}  # plain norms by their result, for wider ops to take in
         self._canonical: dict[Node, Node] = {}
         self._weights: set[Node] = set()
         self._learned = _parameters(self.nodes)
+        self._ever_written = set().union(*self.written.values())
 
         seen: dict[Hashable, Node] = {}
         for node in self.nodes:
-            if node.op == "call_function" and kinds.mutates(node):
-                self.writes.append(self.position[node])
+            if self.position[node] in self.written:
                 seen.clear()
-            elif node.op == "call_function" and (kinds.is_fusible(node) or op_of(node) in _OTHER_PURE_OPS):
+            elif self._equals_its_repeats(node):
                 self._canonical[node] = seen.setdefault(self._call_key(node), node)
             self._classify(node)
 
@@ -52,6 +54,9 @@ class GraphFacts:
         if isinstance(value, list | tuple):
             return tuple(map(self.key, value))
         return value.node.expr if isinstance(value, torch.SymInt) else repr(value)
+
+    def is_ever_written(self, node: Node) -> bool:
+        return bool(self._ever_written) and aliases.storage(node) in self._ever_written
 
     def is_weight(self, node: Node) -> bool:
         """Whether a value is the same for every input, as a norm's weight is and a modulation is not.
@@ -71,6 +76,10 @@ class GraphFacts:
     def tracing(self) -> Iterator[None]:
         with self.fake_mode, _torch.enable_python_dispatcher(), torch.no_grad():
             yield
+
+    def _equals_its_repeats(self, node: Node) -> bool:
+        is_pure = node.op == "call_function" and (kinds.is_fusible(node) or op_of(node) in _OTHER_PURE_OPS)
+        return is_pure and (kinds.is_view(node) or not self.is_ever_written(node))
 
     def _call_key(self, value: Node | Expr) -> Hashable:
         return value.target, self.key(value.args), tuple((name, self.key(item)) for name, item in value.kwargs.items())

@@ -14,7 +14,20 @@ from fusewright.passes import kinds
 from fusewright.passes.arithmetic import stored
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.moves import axis_order
-from fusewright.passes.values import Value, argument, aten, call, dtype, example, op_of, permute, reshape, shape, source
+from fusewright.passes.values import (
+    Value,
+    argument,
+    aten,
+    broadcast,
+    call,
+    dtype,
+    example,
+    op_of,
+    permute,
+    reshape,
+    shape,
+    source,
+)
 
 
 def ungathered(operands: Sequence[Value | None], facts: GraphFacts) -> tuple[list[Any], Value | None]:
@@ -40,7 +53,10 @@ def _table_and_index(value: Any) -> tuple[Value, Value] | None:
     whole = source(source(value) if op is operator.getitem else value)
     if dtype(whole) != dtype(value) or (found := _table_and_index(whole)) is None:
         return None
-    table, index = found
+    # The gathered rows may have been broadcast on their way to `whole`.
+    table, index = found[0], broadcast(found[1], shape(whole)[:-1])
+    if not same(shape(table)[-1], shape(whole)[-1]):
+        return None
     if op in kinds.RESHAPES and same(shape(value)[-1], shape(whole)[-1]):
         return table, reshape(index, shape(value)[:-1])
     if op in kinds.PERMUTES and (order := axis_order(value))[-1] == len(order) - 1:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fusewright._sizes import count, same, same_shape
@@ -18,6 +17,7 @@ from fusewright.passes.activations import (
     FunctionsOf,
     clamp_bounds,
     identify,
+    looks_like_a_rectifier,
     nonlinearity,
     operands,
     product,
@@ -32,7 +32,6 @@ from fusewright.passes.values import (
     argument,
     aten,
     call,
-    cast,
     dtype,
     is_tensor,
     narrow,
@@ -41,6 +40,7 @@ from fusewright.passes.values import (
     reshape,
     shape,
     source,
+    widened,
 )
 
 _REACH = 8  # how many ops may lie between a nonlinearity and its variable, or the product that it enters
@@ -79,9 +79,8 @@ class Glu(Match):
     def _up(self) -> tuple[Value, dict[str, Any]]:
         first, *others = self.ups
         if others or self.activation.gain != 1:
-            wide = cast(first, torch.promote_types(dtype(first), torch.float32))
             factors = [*others, *([] if self.activation.gain == 1 else [self.activation.gain])]
-            return functools.reduce(functools.partial(call, aten.mul.Tensor), factors, wide), {}
+            return functools.reduce(functools.partial(call, aten.mul.Tensor), factors, widened(first)), {}
         offset, inner = split_offset(first) or (0.0, first)
         up, limit = _unclamped(stored(inner), lambda low, high: low == -high)
         return up, {"up_limit": limit, "up_offset": offset}
@@ -96,7 +95,8 @@ def _unclamped(node: Node, fits: Any) -> tuple[Node, float | None]:
     inner = stored(source(outer))
     if low is None and (bounds := clamp_bounds(inner)) and bounds[1] is None:
         low, inner = bounds[0], stored(source(inner))
-    return (inner, high) if fits(low, high) and is_float(inner) and dtype(inner) == dtype(node) else (node, None)
+    is_alike = is_float(inner) and dtype(inner) == dtype(node) and same_shape(shape(inner), shape(node))
+    return (inner, high) if fits(low, high) and is_alike else (node, None)
 
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
@@ -113,10 +113,19 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
             readings = [match for anchor in near for match in _matches(node, anchor, facts)]
             if readings:
                 _keep(max(readings, key=_preference), found, facts)
+            elif any(_is_clamped_activation(factor, node, reaching) for factor in inputs):
+                found[node] = NearMiss("glu", node, "the gate is clamped after its activation, and not before")
     for match in found.values():
         if isinstance(match, Glu):
             facts.claimed |= match.inside(facts)
     return list(found.values())
+
+
+def _is_clamped_activation(factor: Node, root: Node, reaching: dict[Node, dict[Node, int]]) -> bool:
+    clamp, factors = computed(factor), operands(root)
+    if clamp_bounds(clamp) is None or nonlinearity(clamp) or not reaching.get(source(clamp)):
+        return False
+    return len(factors) == 2 and all(is_float(item) and same_shape(shape(item), shape(root)) for item in factors)
 
 
 def _preference(match: Glu | NearMiss) -> tuple[Any, ...]:
@@ -154,10 +163,11 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
         if not same(math.prod(shape(gate)), math.prod(shape(root))) or at_probes(anchor) is None:
             continue
 
-        def mixes(node: Node, at_probes: FunctionsOf = at_probes, depth: int = 4) -> bool:
+        def mixes(used: Node, at_probes: FunctionsOf = at_probes, depth: int = 4) -> bool:
+            node = computed(used)
             if not depth or not _is_product(node) or at_probes(node) is not None:
                 return False
-            return any(at_probes(f) is not None or mixes(computed(f), at_probes, depth - 1) for f in operands(node))
+            return any(at_probes(f) is not None or mixes(f, at_probes, depth - 1) for f in operands(node))
 
         ((atoms, coefficient),) = expand(root, mixes, facts).items()
         own = [(values, power) for atom, power in atoms if (values := at_probes(atom)) is not None]
@@ -174,9 +184,9 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
             values = product(coefficient, own)
         except (ArithmeticError, ValueError):
             continue
-        if activation := identify(values):
+        if activation := identify(values, dtype(root)):
             yield Glu(root, gate, ups, activation)
-        elif abs(values[0]) < 0.01 * abs(values[-1]) and 6 < abs(values[-1]) < 24:  # flat, then about linear
+        elif looks_like_a_rectifier(values):
             yield NearMiss("glu", root, "the gate's activation is close to none that the op has")
 
 

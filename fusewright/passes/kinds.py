@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fusewright import _torch
-from fusewright.passes.values import aten, op_of, prims, source
+from fusewright.passes.values import aten, dtype, op_of, prims, source
 
 COPIES = {aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy}
 CASTS = {prims.convert_element_type, aten._to_copy, aten.to, aten.type_as}
@@ -17,28 +17,31 @@ RESHAPES |= {aten.view_as, aten.reshape_as}
 PERMUTES = {aten.permute, aten.transpose, aten.t}
 SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
 SLICES = {aten.slice, aten.narrow, aten.select}
-COMPLEX_VIEWS = {aten.view_as_real, aten.view_as_complex}
+COMPLEX_VIEWS = {aten.view_as_real, aten.view_as_complex, aten.view.dtype}
 JOINS = {aten.cat, aten.stack, aten.complex}
 SCATTERS = {aten.slice_scatter, aten.select_scatter}
-SHUFFLES = {prims.rev, aten.flip, aten.roll, aten.repeat, aten.index, aten.index_select, aten.constant_pad_nd}
+SHUFFLES = {prims.rev, aten.flip, aten.roll, aten.repeat, aten.index, aten.index_select, aten.gather}
+SHUFFLES |= {aten.constant_pad_nd}
 REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.var_mean, aten.amax, aten.amin, aten.linalg_vector_norm}
 NORMS = {aten.native_layer_norm, aten.layer_norm, aten.rms_norm, aten._fused_rms_norm}
 FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros, aten.scalar_tensor}
 
 _VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten.detach, aten._conj}
-_MOVES = _VIEWS | COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
+_COPYING_MOVES = COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
 
 
 def is_view(value: Any) -> bool:
     """Whether a value shares its input's memory, and so costs nothing."""
     if op_of(value) is operator.getitem:
         return op_of(source(value)) in SPLITS
-    return op_of(value) in _VIEWS and value.target is not aten.view.dtype
+    if op_of(value) is aten.view.dtype:  # keeps the numbers only between a complex dtype and its real one
+        return dtype(value).to_real() == dtype(source(value)).to_real()
+    return op_of(value) in _VIEWS
 
 
 def is_move(value: Any) -> bool:
     """Whether a value's elements are its inputs' elements, at most cast."""
-    return is_view(value) or (op_of(value) in _MOVES and op_of(value) is not aten.view)
+    return is_view(value) or op_of(value) in _COPYING_MOVES
 
 
 def is_pointwise(value: Any) -> bool:

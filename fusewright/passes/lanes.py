@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fusewright._sizes import Size, hint, is_data_dependent
+from fusewright._sizes import Size, hint, hints, is_data_dependent, unknowns
 from fusewright.passes import values
 from fusewright.passes.values import Value, aten, example
 
@@ -59,7 +59,7 @@ def symbols(sizes: Iterable[Size]) -> frozenset[Any]:
     symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
     if any(map(is_data_dependent, symbolic)):
         raise UntraceableError
-    return frozenset().union(*(size.node.expr.free_symbols for size in symbolic))
+    return frozenset().union(*map(unknowns, symbolic))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,8 +198,7 @@ class Read:
         difference = left - right
         if isinstance(difference, int):
             return difference == 0
-        hints = difference.node.shape_env.backed_var_to_val
-        return bool(difference.node.expr.xreplace({symbol: hints[symbol] for symbol in self.pinned}) == 0)
+        return bool(difference.node.expr.xreplace(hints(self.pinned, difference.node.shape_env)) == 0)
 
 
 def as_range(indices: Sequence[int]) -> range | None:

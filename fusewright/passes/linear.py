@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from fusewright.passes.arithmetic import number, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.lanes import Read, UntraceableError
 from fusewright.passes.moves import step
-from fusewright.passes.values import argument, aten, dtype, is_tensor, op_of, shape, source
+from fusewright.passes.values import Value, argument, aten, call, dtype, is_tensor, op_of, shape, source, widened
 
 _MAX_DEPTH = 24
 
@@ -46,6 +47,8 @@ def summands(node: Node) -> list[list[Node]]:
         return [node.all_input_nodes]
     if op in kinds.JOINS:
         return [[part] for part in node.all_input_nodes]
+    if op is aten.where:
+        return [[part] for part in node.args[1:] if isinstance(part, Node)]
     if op in kinds.SCATTERS or op is aten.copy:
         return [[argument(node, 1, "src")]]  # the base may be overwritten whole
     if kinds.is_move(node) or summed_pair(node) is not None:
@@ -97,20 +100,29 @@ class LinearChain:
             return [[earlier] for earlier in step(read)]
         parts = []
         for term in found:
-            if any(
-                p != 1 or not is_tensor(f) or dtype(f).is_complex != dtype(node).is_complex for f, p in term.factors
-            ):
-                raise UntraceableError
-            part = self._x_first([read.broadcast_from(factor) for factor, _ in term.factors], x, term.coefficient)
+            reads = [read.broadcast_from(_multiplier(factor, power, node)) for factor, power in term.factors]
+            part = self._x_first(reads, x, term.coefficient)
             parts += _complex_product(part) if dtype(node).is_complex and len(part) > 1 else [part]
         return parts
 
     def _x_first(self, reads: list[Read], x: Node, coefficient: float) -> list[Read]:
-        leading = [read for read in reads if len(reads) == 1 or x in self.sources(read.node)]
+        nodes = [read for read in reads if isinstance(read.node, Node)]
+        leading = [read for read in nodes if len(reads) == 1 or x in self.sources(read.node)]
         if len(leading) != 1:
             raise UntraceableError
-        others = [read.scaled(1 / read.coefficient) for read in reads if read is not leading[0]]
+        others = [dataclasses.replace(read, coefficient=1.0) for read in reads if read is not leading[0]]
         return [leading[0].scaled(coefficient), *others]
+
+
+def _multiplier(factor: Node, power: float, node: Node) -> Value:
+    """What a node's factor multiplies the others by."""
+    if not is_tensor(factor) or dtype(factor).is_complex != dtype(node).is_complex:
+        raise UntraceableError
+    if power == -1 and not dtype(factor).is_complex:
+        return call(aten.reciprocal.default, widened(factor))
+    if power != 1:
+        raise UntraceableError
+    return factor
 
 
 def _is_zero(part: list[Node]) -> bool:

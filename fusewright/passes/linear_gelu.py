@@ -80,7 +80,7 @@ def _gelu_of(variable: Node, facts: GraphFacts) -> Node | None:
     for node in reached:
         for user in node.users:
             if user not in reached and user not in facts.claimed and (values := at_probes(user)):
-                if identify(values) == _GELU:
+                if identify(values, dtype(user)) == _GELU:
                     return user
                 reached.append(user)
     return None

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusewright._sizes import count, hint, same
+from fusewright._sizes import count, hint, same, same_shape
 from fusewright.ops._operands import FLOATS
 from fusewright.passes import kinds
 from fusewright.passes.arithmetic import Term, holds, number, terms
-from fusewright.passes.constants import constant_indices
-from fusewright.passes.lanes import Lanes, Read, UntraceableError
+from fusewright.passes.constants import constant_lanes
+from fusewright.passes.lanes import Lanes, Read, UntraceableError, symbols
 from fusewright.passes.values import argument, aten, dtype, example, op_of, prims, shape, source
 
 _NUMBERS = (*FLOATS, torch.complex64, torch.complex128)
@@ -47,7 +47,8 @@ def trail(read: Read) -> Iterator[Read]:
         except (UntraceableError, ValueError):  # or the lanes come from several nodes
             return
         same_values = earlier.lanes == read.lanes and abs(earlier.coefficient) == abs(read.coefficient)
-        if not same_values or earlier.span is None:
+        # Going further back is optional, so it is not worth a guard.
+        if not same_values or earlier.span is None or earlier.pinned != read.pinned:
             return
         read = earlier
 
@@ -72,7 +73,7 @@ def _for(*ops: Any) -> Callable[[Step], Step]:
     return register
 
 
-def _is_same_kind(node: Node, inner: Node) -> bool:
+def _is_same_kind(node: Node, inner: Any) -> bool:
     outer, value = example(node), example(inner)
     if not isinstance(value, torch.Tensor) or outer.dtype not in _NUMBERS or value.dtype not in _NUMBERS:
         return False
@@ -91,7 +92,7 @@ def _copy(read: Read, node: Node) -> list[Read]:
     return [read.broadcast_from(inner)]
 
 
-@_for(*kinds.COMPLEX_VIEWS)
+@_for(aten.view_as_real, aten.view_as_complex)
 def _complex_view(read: Read, node: Node) -> list[Read]:
     return [read.at(source(node))]
 
@@ -102,9 +103,9 @@ def _conjugate(read: Read, node: Node) -> list[Read]:
     return [part.at(source(node)) for part in real] + [part.at(source(node)).scaled(-1) for part in imaginary]
 
 
-@_for(*kinds.RESHAPES)
+@_for(*kinds.RESHAPES, aten.view.dtype)
 def _reshape(read: Read, node: Node) -> list[Read]:
-    if dtype(node) != dtype(source(node)):
+    if not kinds.is_view(node):
         raise UntraceableError
     return [read.reshaped(source(node))]
 
@@ -138,6 +139,7 @@ def _window(whole: Any, axis: int, start: Any, stop: Any, stride: Any) -> tuple[
 def _part(read: Read, whole: Node, axis: int, indices: range, hinted: list[Any]) -> list[Read]:
     if same(shape(read.node)[axis], shape(whole)[axis]):
         return [read.at(whole)]
+    symbols([shape(whole)[axis], *hinted])  # fails if they depend on the data, when `indices` means nothing
     return [read.indexed(whole, axis, map(indices.__getitem__, read.index(axis)), hinted=hinted)]
 
 
@@ -180,7 +182,7 @@ def _piece(read: Read, node: Node) -> list[Read]:
 @_for(aten.cat)
 def _cat(read: Read, node: Node) -> list[Read]:
     axis, start, reads = _axis(node, argument(node, 1, "dim", 0)), 0, []
-    parts = [part for part in source(node) if count(shape(part))]
+    parts = [part for part in source(node) if not any(same(size, 0) for size in shape(part))]
     if not all(_is_same_kind(node, part) for part in parts):
         raise UntraceableError
     if len(parts) == 1:
@@ -290,7 +292,18 @@ def _repeat(read: Read, node: Node) -> list[Read]:
     return [read.broadcast_from(inner).indexed(inner, len(shape(inner)) - 1, index)]
 
 
-@_for(aten.index, aten.index_select)
+@_for(aten.where)
+def _where(read: Read, node: Node) -> list[Read]:
+    mask, *parts = node.args
+    picks, hinted = constant_lanes(mask) or ([], [])
+    if len(picks) != count(shape(node)[-1:]) or not shape(node) or not all(_is_same_kind(node, p) for p in parts):
+        raise UntraceableError
+    axis, read = len(shape(node)) - 1, read.at(node, hinted=hinted)
+    lanes = read.where(axis, lambda lane: bool(picks[lane])), read.where(axis, lambda lane: not picks[lane])
+    return [own.broadcast_from(part) for part, found in zip(parts, lanes, strict=True) for own in found]  # type: ignore[arg-type]
+
+
+@_for(aten.index, aten.index_select, aten.gather)
 def _index(read: Read, node: Node) -> list[Read]:
     if op_of(node) is aten.index:
         given = [(axis, index) for axis, index in enumerate(argument(node, 1, "indices")) if index is not None]
@@ -299,9 +312,14 @@ def _index(read: Read, node: Node) -> list[Read]:
     axis, indices = given[0]
     if len(given) != 1 or len(shape(node)) != len(shape(source(node))):
         raise UntraceableError
+    if op_of(node) is aten.gather:
+        if axis != len(shape(node)) - 1 or not same_shape(shape(node)[:-1], shape(source(node))[:-1]):
+            raise UntraceableError
+    elif len(shape(indices)) != 1 or dtype(indices) == torch.bool:
+        raise UntraceableError
     read.index(axis)  # fails before the indices are evaluated, if they pick tokens rather than lanes
     size = hint(shape(source(node))[axis])
-    order, hinted = constant_indices(indices) or (None, None)
+    order, hinted = constant_lanes(indices) or (None, None)
     if order is None or not all(-size <= index < size for index in order):
         raise UntraceableError
     return [_shuffled(read, source(node), axis, [index % size for index in order], hinted)]

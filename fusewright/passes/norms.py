@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fusewright._sizes import hint, same, same_shape
 from fusewright.passes import kinds
+from fusewright.passes.activations import clamp_bounds
 from fusewright.passes.arithmetic import (
     ONE,
     Monomial,
@@ -20,6 +21,7 @@ from fusewright.passes.arithmetic import (
     is_float,
     monomial,
     number,
+    split_offset,
     stored,
     terms,
 )
@@ -39,6 +41,7 @@ class Norm:
     weight: Node | None = None
     bias: Node | None = None
     pinned: frozenset[Any] = frozenset()
+    objection: str | None = None  # how it differs from the norms that the ops have
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,23 @@ def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
             # Without its axis of size 1, a statistic would be broadcast along the wrong one.
             if same_shape(shape(node), [*shape(norm.x)[:-1], 1]):
                 return Anchor(node, norm, -2 * power, math.sqrt(factor))
-    return None
+    return _guarded_outside_the_root(node, facts)
+
+
+def _guarded_outside_the_root(node: Node, facts: GraphFacts) -> Anchor | None:
+    """Reads `deviation + eps` and `max(deviation, eps)`, so that the report can say why they are left."""
+    if not same(shape(node)[-1], 1):
+        return None
+    if offset := split_offset(node):
+        deviation, objection = offset[1], "its eps is added outside the square root"
+    elif clamp_bounds(node):
+        deviation, objection = source(node), "its eps is a lower bound on the length, and not added to the variance"
+    else:
+        return None
+    inner = anchor_at(computed(deviation), facts)
+    if inner is None or inner.power != -1:
+        return None
+    return Anchor(node, dataclasses.replace(inner.norm, objection=inner.norm.objection or objection), -1, inner.gain)
 
 
 def _builtin(node: Node, op: Node) -> Anchor | None:
@@ -107,9 +126,10 @@ def _statistic(base: Node, facts: GraphFacts) -> tuple[Norm, float] | None:
     if found is None:
         return None
     norm, factor = found
-    if factor <= 0 or (dynamic_eps is not None and not close(factor, 1)):
+    is_plain = close(factor, 1, dtype(base))
+    if factor <= 0 or (dynamic_eps is not None and not is_plain):
         return None
-    return dataclasses.replace(norm, eps=eps if close(factor, 1) else eps / factor, dynamic_eps=dynamic_eps), factor
+    return dataclasses.replace(norm, eps=eps if is_plain else eps / factor, dynamic_eps=dynamic_eps), factor
 
 
 def _variance(atoms: Monomial, coefficient: float, facts: GraphFacts) -> tuple[Norm, float] | None:
@@ -120,7 +140,7 @@ def _variance(atoms: Monomial, coefficient: float, facts: GraphFacts) -> tuple[N
     if op_of(node) is aten.var or (op_of(node) is aten.var_mean and _is_output(atoms, 0)):
         x = stored(source(node))
         biased = node.kwargs.get("correction") == 0 or argument(node, 2, "unbiased") is False
-        return (Norm(x, "layer", 0.0, pinned=pinned), factor) if biased else None
+        return Norm(x, "layer", 0.0, pinned=pinned, objection=None if biased else "its variance is unbiased"), factor
     if op_of(node) not in (aten.mean, aten.sum):
         return None
     match terms(computed(source(node))):
@@ -169,7 +189,9 @@ def _uncentred(node: Node, facts: GraphFacts) -> Node | None:
         case _:
             return None
     read = _reduction(*next(iter(mean.items()))) if len(mean) == 1 else None
-    if read is None or read[2] or not same_shape(shape(subtracted), [*shape(x)[:-1], 1]) or not close(read[1], 1):
+    if read is None or read[2] or not close(read[1], 1, dtype(node)):
+        return None
+    if not same_shape(shape(subtracted), [*shape(x)[:-1], 1]):
         return None
     op = op_of(read[0])
     is_mean = op in (aten.mean, aten.sum) or (op is aten.var_mean and _is_output(next(iter(mean)), 1))

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from fusewright.passes import kinds
+from fusewright._sizes import hint
+from fusewright.passes import aliases, kinds
 from fusewright.passes.arithmetic import holds, is_float
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import aten, dtype, example, is_tensor, op_of
+from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, source
 
 
 class DeclinedError(Exception):
@@ -25,6 +26,7 @@ class Region:
     dtypes: list[torch.dtype]  # what each root is stored as
     endings: list[Node]  # the views and casts that lead from a root to its stored form
     shared: list[Node]  # intermediate results that something else uses too
+    twins: dict[Node, Node] = dataclasses.field(default_factory=dict)  # repeats of a root that is a view
 
 
 def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> set[Node]:
@@ -53,30 +55,64 @@ def region_between(
     ordered = sorted(inside, key=facts.position.__getitem__)
     if any(facts.position[ordered[0]] < write < facts.position[ordered[-1]] for write in facts.writes):
         raise DeclinedError("a tensor is written in place in the middle of the chain")
+    _check_operands_are_not_written(operands, roots, facts)
+    twins = {twin: root for root in roots for twin in aliases.twins(root) if twin > root}
+    for root in roots:
+        _check_aliases(root, facts)
 
     free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
     for node in ordered:
         if _is_view_or_cast(node) and all(item in free or item not in inside for item in node.all_input_nodes):
             free.add(node)
-    dying: set[Node] = set()
+    dying = set(twins)
     for node in reversed(ordered):
         if node in roots or dying.issuperset(node.users):
             dying.add(node)
 
-    stored = [_stored_as(root, dying) for root in roots]
+    stored = [(dtype(root), []) if twins else _stored_as(root, dying, facts) for root in roots]
     dtypes = [target for target, _ in stored]
     _check_precision(ordered, [*map(dtype, inputs), *dtypes], operands)
     shared = [node for node in ordered if node not in dying and node not in free]
-    return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared)
+    return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
+
+
+def _check_operands_are_not_written(operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> None:
+    """The op reads its operands last of all, and skips the copies, casts and constants that the chain went through."""
+    last = max(map(facts.position.__getitem__, roots))
+    writes = [write for write in facts.writes if write < last]
+    if not writes:
+        return
+    stops = {facts.canonical(node) for node in operands}
+    skipped, pending = set(roots), list(roots)
+    while pending:
+        node = pending.pop()
+        touched = set() if kinds.is_view(node) else set(map(aliases.storage, [node, *node.all_input_nodes]))
+        if any(write > facts.position[node] and touched & facts.written[write] for write in writes):
+            raise DeclinedError("an operand is written in place before the chain ends")
+        for item in filter(is_tensor, node.all_input_nodes):
+            is_known = item.op == "call_function" and not kinds.has_effect(item)
+            if is_known and item not in skipped and facts.canonical(item) not in stops:
+                skipped.add(item)
+                pending.append(item)
+
+
+def _check_aliases(root: Node, facts: GraphFacts) -> None:
+    """The op's result is a new tensor, so nobody may be able to tell that the root was a view of another."""
+    base = aliases.storage(root)
+    if base is None or not kinds.is_view(root):
+        return
+    own = aliases.twins(root)
+    if facts.is_ever_written(root) or (any(map(aliases.is_returned, own)) and aliases.is_returned(base, own)):
+        raise DeclinedError("its result shares memory with a tensor that is returned too, or written in place")
 
 
 def _is_view_or_cast(node: Node) -> bool:
     return kinds.is_view(node) or op_of(node) in kinds.CASTS or op_of(node) in kinds.COPIES
 
 
-def _stored_as(root: Node, dying: set[Node]) -> tuple[torch.dtype, list[Node]]:
+def _stored_as(root: Node, dying: set[Node], facts: GraphFacts) -> tuple[torch.dtype, list[Node]]:
     """If a root is only ever rounded to one narrower dtype, that dtype and the nodes up to the roundings."""
-    ending, targets, pending = [], set(), [root]
+    ending, casts, pending = [], [], [root]
     while pending:
         for user in pending.pop().users:
             if user in dying:
@@ -84,17 +120,28 @@ def _stored_as(root: Node, dying: set[Node]) -> tuple[torch.dtype, list[Node]]:
             ending.append(user)
             if op_of(user) in kinds.RESHAPES | kinds.PERMUTES | {aten.clone} and dtype(user) == dtype(root):
                 pending.append(user)
-            elif op_of(user) in kinds.CASTS and _only_narrows(user, root):
-                targets.add(dtype(user))
+            elif op_of(user) in kinds.CASTS and _only_narrows(user):
+                casts.append(user)
             else:
                 return dtype(root), []
-    return (targets.pop(), ending) if len(targets) == 1 else (dtype(root), [])
+    # The casts become one tensor.
+    must_stay_apart = len(casts) > 1 and (
+        sum(map(aliases.is_returned, casts)) > 1 or any(map(facts.is_ever_written, casts))
+    )
+    return (dtype(casts[0]), ending) if len(set(map(dtype, casts))) == 1 and not must_stay_apart else (dtype(root), [])
 
 
-def _only_narrows(cast: Node, root: Node) -> bool:
-    if not is_float(cast) or op_of(cast) is aten.type_as or example(cast).device != example(root).device:
+def _only_narrows(cast: Node) -> bool:
+    new, old = example(cast), example(source(cast))
+    if not is_float(cast) or op_of(cast) is aten.type_as or new.device != old.device:
         return False
-    return dtype(cast).itemsize < dtype(root).itemsize
+    return new.dtype.itemsize < old.dtype.itemsize and same_layout(new, old)
+
+
+def same_layout(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have the same strides, where strides matter."""
+    axes = zip(left.shape, left.stride(), right.stride(), strict=True)
+    return all(hint(size) == 1 or hint(own) == hint(other) for size, own, other in axes)
 
 
 def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operands: Sequence[Node]) -> None:

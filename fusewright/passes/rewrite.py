@@ -15,12 +15,25 @@ import torch
 from torch.fx import Graph, Node
 
 from fusewright import _torch
-from fusewright._sizes import hint, pin
+from fusewright._sizes import Size, hint, pin, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
+from fusewright.passes.region import same_layout
 from fusewright.passes.schedule import early_users
 from fusewright.passes.site import Fusion
-from fusewright.passes.values import Expr, Value, aten, call, evaluate, example, is_tensor, op_of, permute, source
+from fusewright.passes.values import (
+    Expr,
+    Value,
+    aten,
+    call,
+    evaluate,
+    example,
+    is_tensor,
+    op_of,
+    permute,
+    shape,
+    source,
+)
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 
@@ -56,6 +69,8 @@ class _Editor:
             ]
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
+        for twin, root in region.twins.items():
+            self._replace(twin, self._replaced[root])
         for node in sorted(region.endings):  # they now carry the stored dtype
             if op_of(node) in kinds.CASTS:
                 self._replace(node, source(node))
@@ -89,6 +104,8 @@ class _Editor:
             return self._size(value.node.expr)
         if not isinstance(value, Expr):
             return value
+        if value.target is aten.reshape.default and (plain := _without_reshaping(*value.args)):
+            return self._emit(plain)
         args = self._emit(value.args)
         key = (
             value.target,
@@ -109,8 +126,7 @@ class _Editor:
     def _laid_out(self, result: Node, root: Node) -> Node:
         """Gives a result its root's strides, which later views and the caller may rely on."""
         new, old = example(result), example(root)
-        axes = [axis for axis in range(old.ndim) if hint(old.shape[axis]) > 1]
-        if all(hint(new.stride(axis)) == hint(old.stride(axis)) for axis in axes) or not hint(old.numel()):
+        if same_layout(new, old) or not hint(old.numel()):
             return result
         order = sorted(range(old.ndim), key=lambda axis: -hint(old.stride(axis)))
         dense: Value = call(aten.clone.default, permute(result, order), memory_format=torch.contiguous_format)
@@ -141,6 +157,25 @@ class _Editor:
                     if isinstance(size, torch.SymInt) and (node.op == "placeholder" or size.node.expr.is_Symbol):
                         found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
         return found
+
+
+def _without_reshaping(value: Value, sizes: Sequence[Size]) -> Value | None:
+    """A reshape of symbolic sizes as squeezes, if it only moves axes of size 1, now that the lanes are pinned.
+
+    A reshape would ask whether the strides are dense, which for `x[:n:2]` is a guard on the parity of n.
+    """
+    own = shape(value)
+    if all(isinstance(size, int) for size in own):
+        return None
+    if same_shape(own, sizes):
+        return value
+    if not same_shape(*([size for size in either if not same(size, 1)] for either in (own, sizes))):
+        return None
+    if ones := [axis for axis, size in enumerate(own) if same(size, 1)]:
+        value = call(aten.squeeze.dims, value, ones)
+    for axis in (axis for axis, size in enumerate(sizes) if same(size, 1)):
+        value = call(aten.unsqueeze.default, value, axis)
+    return value
 
 
 @contextlib.contextmanager

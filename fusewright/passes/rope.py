@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fusewright._sizes import count, hint
-from fusewright.passes import kinds
+from fusewright._sizes import count, hint, is_data_dependent
+from fusewright.passes import aliases, kinds
 from fusewright.passes.arithmetic import is_float, lanes_are_dense, number, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.frame import Frame
@@ -88,7 +88,9 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
         mark = _mark(node, marks)
         if mark is None:
             continue
-        if _may_be_root(node, mark) and (match := _match(node, facts)):
+        if (first := aliases.twins(node)[0]) is not node:
+            mark = marks[first]
+        elif _may_be_root(node, mark) and (match := _match(node, facts)):
             if not mark.rotations:
                 found[node] = match
             elif isinstance(match, Rotation) and match.pairing.rotary_dim < match.pairing.width:
@@ -138,8 +140,8 @@ def _may_be_root(node: Node, mark: _Mark) -> bool:
 def _match(root: Node, facts: GraphFacts) -> Rotation | NearMiss | None:
     """Tries as x each node that the whole chain is a multiple of, the nearest first."""
     chain, size = LinearChain(facts), count(shape(root))
-    sources = [node for node in chain.sources(root) if is_float(node) and count(shape(node)) >= size]
-    sources.sort(key=facts.position.__getitem__, reverse=True)
+    sources = [node for node in chain.sources(root) if is_float(node)]
+    sources.sort(key=lambda node: (count(shape(node)) < size, -facts.position[node]))
     reason = None
     for lane_axes, x in itertools.product(_lane_axes(root), sources[:_MAX_CANDIDATES]):
         try:
@@ -149,7 +151,7 @@ def _match(root: Node, facts: GraphFacts) -> Rotation | NearMiss | None:
             continue
         except DeclinedError as error:
             reason = reason or str(error)
-    reason = reason or _other_axis(root, sources, facts)
+    reason = reason or _untraceable(root, sources, facts)
     return NearMiss("rope", root, reason) if reason else None
 
 
@@ -163,9 +165,11 @@ def _lane_axes(root: Node) -> list[int]:
 def _rotation(root: Node, lane_axes: int, x: Node, chain: LinearChain, facts: GraphFacts) -> Rotation | None:
     start = Read.of(root, lane_axes)
     fit = read_rotation(list(chain.products(start, x)), len(start.lanes))
-    if fit is None or fit[0].outer_axes != start.outer_axes:
+    if fit is None:
         return None
     read, pairing, cos_entries, sin_entries = fit
+    if read.outer_axes != start.outer_axes:
+        raise DeclinedError("the tensor that rotates is broadcast against larger tables")
 
     def holds_all_of_x(earlier: Read) -> bool:
         whole = earlier.coefficient == 1 and earlier.outer_axes == start.outer_axes
@@ -179,12 +183,16 @@ def _rotation(root: Node, lane_axes: int, x: Node, chain: LinearChain, facts: Gr
     )
 
 
-def _other_axis(root: Node, sources: list[Node], facts: GraphFacts) -> str | None:
+def _untraceable(root: Node, sources: list[Node], facts: GraphFacts) -> str | None:
     """Names a sum of two products of one tensor that is shuffled in a way the lanes cannot follow."""
     shuffles = kinds.JOINS | kinds.SHUFFLES | kinds.SCATTERS
     x = next((node for node in sources if node is not facts.canonical(root)), None)
     if x is None or len(terms(root) or ()) != 2 or count(shape(x)) != count(shape(root)):
         return None
-    if any(op_of(node) in shuffles for node in between([x], [], [root], facts)):
-        return "it mixes elements along an axis other than the last, or by indices that depend on the data"
-    return None
+    if not shape(root) or not any(op_of(node) in shuffles for node in between([x], [], [root], facts)):
+        return None
+    if is_data_dependent(width := shape(root)[-1]):
+        return "the number of channels depends on the data"
+    if not _lane_axes(root):
+        return f"it has {hint(width)} channels, and rotations are recognised on {MIN_ROTARY} to {_MAX_WIDTH}"
+    return "it mixes elements along an axis other than the last, or by indices that depend on the data"

@@ -20,7 +20,7 @@ from fusewright.passes.lanes import Read
 from fusewright.passes.moves import earliest
 from fusewright.passes.pairing import Entry, Halves, Pairing
 from fusewright.passes.region import DeclinedError
-from fusewright.passes.values import Value, aten, call, cast, dtype, example, reshape, shape
+from fusewright.passes.values import Value, aten, call, cast, dtype, example, reshape, shape, widened
 
 _MAX_PIECES = 32
 
@@ -119,7 +119,7 @@ class TableBuilder:
         ):
             raise DeclinedError("the channels are multiplied by scalars or integers, not by tables")
         if len(piece.reads) > 1 or abs(coefficient) != 1:
-            views = [cast(view, torch.promote_types(dtype(view), torch.float32)) for view in views]
+            views = list(map(widened, views))
         factors: list[Any] = [*views, *scalars, *([] if coefficient == 1 else [coefficient])]
         return functools.reduce(functools.partial(call, aten.mul.Tensor), factors)
 

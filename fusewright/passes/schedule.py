@@ -30,10 +30,10 @@ def check_can_share_a_launch(fusion: Fusion, other_roots: Collection[Node], fact
     region, position = fusion.region, facts.position
     first, last = min(map(position.__getitem__, region.inside)), max(map(position.__getitem__, region.roots))
     limit = _MAX_MOVED + len(region.inside)
-    early = early_users(region.roots, lambda node: position[node] < last, limit)
+    early = early_users([*region.roots, *region.twins], lambda node: position[node] < last, limit)
     if len(early) > limit or any(first < write < last for write in facts.writes):
         raise DeclinedError("the outputs are too far apart")
-    if not (early | set(region.roots)).isdisjoint(nodes_in(fusion.call)):
+    if not (early | {*region.roots, *region.twins}).isdisjoint(nodes_in(fusion.call)):
         raise DeclinedError("one output is computed from the other")
     # Another site may be merged too, and two such moves could form a cycle.
     if any(kinds.has_effect(node) or node in other_roots for node in early - region.inside if _is_op(node)):

@@ -66,9 +66,9 @@ def is_tensor(value: Any) -> bool:
 
 
 def op_of(value: Any) -> Any:
-    """The op that makes a value, without its overload."""
+    """The op that makes a value, without its overload. `view.dtype` is an op of its own: it reinterprets bits."""
     target = getattr(value, "target", None)
-    return getattr(target, "overloadpacket", target)
+    return target if target is aten.view.dtype else getattr(target, "overloadpacket", target)
 
 
 def argument(value: Value, position: int, name: str, default: Any = None) -> Any:
@@ -98,6 +98,10 @@ def reshape(value: Value, sizes: Sequence[Size]) -> Value:
     return value if same_shape(shape(value), sizes) else call(aten.reshape.default, value, list(sizes))
 
 
+def broadcast(value: Value, sizes: Sequence[Size]) -> Value:
+    return value if same_shape(shape(value), sizes) else call(aten.expand.default, value, list(sizes))
+
+
 def permute(value: Value, order: Sequence[int]) -> Value:
     return value if list(order) == sorted(order) else call(aten.permute.default, value, list(order))
 
@@ -120,3 +124,8 @@ def narrow(value: Value, axis: int, start: Size, length: Size) -> Value:
 
 def cast(value: Value, target: torch.dtype) -> Value:
     return value if dtype(value) == target else call(prims.convert_element_type.default, value, target)
+
+
+def widened(value: Value) -> Value:
+    """In float32 at least, so that arithmetic on it adds no rounding that the chain did not have."""
+    return cast(value, torch.promote_types(dtype(value), torch.float32))

@@ -31,7 +31,7 @@ from tests.recognition.common import (
     tensors,
     turn,
 )
-from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn
+from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn, rewritten
 from tests.zoo import HEAD_DIM, VOCAB, WIDTH, ZOO
 
 LENGTHS = 5, 17, 300
@@ -129,3 +129,57 @@ def test_a_whole_model():
     model, _ = ZOO["qwen3"](device=DEVICE)
     calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]
     assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"qk_rope": 1, "glu": 1})
+
+
+SPLIT_INTO_HEADS = {
+    "view": lambda x: x.view(*x.shape[:2], -1, D),
+    "first head": lambda x: x.view(*x.shape[:2], -1, D)[:, :, 0, None],
+    "first channels": lambda x: x[..., : 2 * D].view(*x.shape[:2], -1, D),
+}
+
+
+@each("heads", SPLIT_INTO_HEADS)
+def test_the_number_of_heads_stays_dynamic(heads):
+    calls = [tensors((B, S, n * D), (S, 1, D), (S, 1, D)) for n in (3, 5, 6)]
+    assert_dynamic(lambda x, cos, sin: rope(heads(x), cos, sin), calls, {"rope": 1})
+
+
+@each_family
+def test_every_other_token_adds_no_guard_on_parity(family):
+    fn, _ = chain(family)
+
+    def strided(*args):
+        return fn(*(x[..., ::2, :] for x in args))
+
+    assert_dynamic(strided, [chain(family, n)[1] for n in (10, 11, 300)], {family: 1})
+
+
+def test_every_other_token_of_a_flat_input():
+    def fn(x, cos, sin):
+        return rope(x[:, ::2], cos, sin), rope(rms_norm(x[:, ::2]), sin, cos)
+
+    assert_dynamic(fn, [tensors((B, n, H, D), (D,), (D,)) for n in (10, 11, 300)], {"rope": 1})
+
+
+DATA_DEPENDENT = {
+    "rope": rope,
+    "rope of joined streams": lambda x, a, b: rope(cat(rms_norm(x), rms_norm(x * 2), dim=1), a.sum(0), b.sum(0)),
+    "rope after a cat": lambda x, a, b: rope(cat(x, x.new_ones(B, 3, D), dim=1), a.sum(0), b.sum(0)),
+    "adaln": adaln,
+}
+
+
+@each("fn", DATA_DEPENDENT)
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_length_that_is_a_difference_of_data(fn, extra):
+    def windowed(bounds, x, a, b):
+        start, stop = bounds.tolist()
+        torch._check(stop - start >= 2)
+        rows = torch.arange(stop - start + extra, device=x.device)
+        return fn(x[:, rows], a[rows], b[rows])
+
+    inputs = tensors((B, 20, D), (20, D), (20, D))
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        report = rewritten(windowed, torch.tensor([2, 9]), *inputs)
+    assert len(report.graphs) == 1
+    assert [site.outcome for site in report.sites] == ["fused"]
