@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
+from torch import fx
+
 import fusewright
 from benchmarks import tables
 from benchmarks.options import Options
@@ -26,8 +28,7 @@ def _time_pass(case: str, layers: int) -> dict[str, float]:
     original = deep_graph(STACKS[case], layers)
     milliseconds = []
     for _ in range(ROUNDS):
-        graph = copy.deepcopy(original.graph)
-        graph.owning_module = original
+        graph = fx.GraphModule(original, copy.deepcopy(original.graph)).graph  # the pass recompiles its module too
         gc.collect()
         start = time.perf_counter()
         fusewright.FusionPass(policy="always")(graph)

@@ -6,6 +6,7 @@ for any formula that a model holds, the same function.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from fusewright._sizes import count
-from fusewright.passes import kinds
+from fusewright.passes import kinds, memo
 from fusewright.passes.arithmetic import is_float, number, stored, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.values import argument, aten, op_of, shape, source
@@ -55,6 +56,7 @@ class Activation(NamedTuple):
     gain: float  # the formula is this multiple of the activation
 
 
+@memo.per_node
 def nonlinearity(node: Node) -> Callable[[float], float] | None:
     op = op_of(node)
     if op is aten.gelu:
@@ -76,6 +78,7 @@ def clamp_bounds(node: Any) -> tuple[float | None, float | None] | None:
     return (low, high) if [low is None, high is None] == [bound is None for bound in given] else None
 
 
+@memo.per_node
 def operands(node: Node) -> list[Node]:
     """The inputs of an op that can be evaluated at the probes."""
     if nonlinearity(node) or op_of(node) in _TRANSPARENT:
@@ -117,11 +120,18 @@ class FunctionsOf:
 
 
 def product(coefficient: float, factors: Sequence[tuple[Sequence[float], float]]) -> list[float]:
-    return [coefficient * math.prod(math.pow(f[i], power) for f, power in factors) for i in range(len(PROBES))]
+    result = [coefficient] * len(PROBES)
+    for values, power in factors:
+        result = [so_far * math.pow(value, power) for so_far, value in zip(result, values, strict=True)]
+    return result
 
 
 def identify(values: Sequence[float], precision: torch.dtype) -> Activation | None:
-    tolerance = _FLOAT64_TOLERANCE if precision == torch.float64 else _TOLERANCE
+    return _identify(tuple(values), _FLOAT64_TOLERANCE if precision == torch.float64 else _TOLERANCE)
+
+
+@functools.lru_cache(maxsize=64)
+def _identify(values: tuple[float, ...], tolerance: float) -> Activation | None:
     at_one = values[PROBES.index(1.0)]
     options = [(name, 1.0, function) for name, function in _KNOWN.items()]
     if 0.5 < at_one < 1:  # x * sigmoid(slope * x) is sigmoid(slope) there

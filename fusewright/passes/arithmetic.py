@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 import struct
 from collections.abc import Callable, Iterable
@@ -13,15 +12,16 @@ from torch.fx import Node
 
 from fusewright import _torch
 from fusewright.ops._operands import FLOATS
-from fusewright.passes import kinds
+from fusewright.passes import kinds, memo
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import argument, aten, dtype, example, is_tensor, op_of, source
+from fusewright.passes.values import argument, aten, dtype, example, is_tensor, op_of, prims, source
 
 Monomial = frozenset[tuple[Node, float]]  # atoms and their powers
 Polynomial = dict[Monomial, float]
 
 ONE: Monomial = frozenset()
 _MAX_DEPTH = 12
+_STAYS_ON_ITS_DEVICE = kinds.COPIES | kinds.EXPANDS | {prims.convert_element_type}
 _POWERS = {aten.square: 2.0, aten.reciprocal: -1.0, aten.sqrt: 0.5, aten.rsqrt: -0.5}
 
 
@@ -30,6 +30,7 @@ class Term(NamedTuple):
     factors: tuple[tuple[Node, float], ...]
 
 
+@memo.per_node
 def is_float(value: Any) -> bool:
     return is_tensor(value) and dtype(value) in FLOATS
 
@@ -41,11 +42,13 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 def number(value: Any) -> float | None:
     """A constant, whether it is a Python number or a filled tensor."""
+    if isinstance(value, (int, float)):
+        return float(value) if math.isfinite(value) else None
     if op_of(value) in kinds.FILLS:
         position = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}.get(op_of(value))
         fill = 0.0 if position is None else number(argument(value, position, "fill_value"))
         return None if fill is None else _as_stored(fill, dtype(value))
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return None
 
 
 def _as_stored(fill: float, kind: torch.dtype) -> float | None:
@@ -56,6 +59,7 @@ def _as_stored(fill: float, kind: torch.dtype) -> float | None:
     return fill if is_exact or (kind in (torch.int32, torch.int64) and fill.is_integer()) else None
 
 
+@memo.per_node
 def terms(node: Node) -> list[Term] | None:
     """One arithmetic op as a sum of products of its operands."""
     op, args = op_of(node), node.args
@@ -108,7 +112,7 @@ def _alias_of(node: Node, rounding: bool) -> Node | None:
     if not (is_float(node) and is_float(inner)):
         return None
     outer_value, inner_value = example(node), example(inner)
-    if outer_value.device != inner_value.device:
+    if op not in _STAYS_ON_ITS_DEVICE and outer_value.device != inner_value.device:
         return None
     if rounding:
         return inner
@@ -123,6 +127,7 @@ def lanes_are_dense(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 0 or (isinstance(tensor.stride(-1), int) and tensor.stride(-1) <= 1)
 
 
+@memo.per_node
 def stored(node: Node) -> Node:
     """The node to read for a value: the same numbers, before any widening, copy or broadcast."""
     while inner := _alias_of(node, rounding=False):
@@ -130,6 +135,7 @@ def stored(node: Node) -> Node:
     return node
 
 
+@memo.per_node
 def computed(node: Node) -> Node:
     """The node that computes a value, before any cast. Whoever skips a rounding must check that it may."""
     while inner := _alias_of(node, rounding=True):
@@ -172,7 +178,7 @@ def _raise(base: Polynomial, node: Node, power: float, facts: GraphFacts) -> Pol
 
 
 def monomial(*atoms: Node | None) -> Monomial:
-    return frozenset((atom, float(n)) for atom, n in collections.Counter(filter(None, atoms)).items())
+    return frozenset([(atom, float(atoms.count(atom))) for atom in atoms if atom is not None])
 
 
 def add(left: Polynomial, right: Polynomial) -> Polynomial:
@@ -186,7 +192,8 @@ def multiply(left: Polynomial, right: Polynomial) -> Polynomial:
             powers = dict(first)
             for atom, power in second:
                 powers[atom] = powers.get(atom, 0.0) + power
-            total = add(total, {frozenset(powers.items()): a * b})
+            atoms = frozenset(powers.items())
+            total[atoms] = total.get(atoms, 0.0) + a * b
     return total
 
 

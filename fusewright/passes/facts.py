@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusewright import _torch
 from fusewright._sizes import count
-from fusewright.passes import aliases, kinds
+from fusewright.passes import aliases, kinds, memo
 from fusewright.passes.values import Expr, aten, example, is_tensor, op_of, prims
 
 _OTHER_PURE_OPS = {prims.iota, aten.arange, aten.sym_size}
@@ -28,6 +28,7 @@ class GraphFacts:
         self.claimed: set[Node] = set()  # parts of a site that an earlier recogniser found
         self.norms: dict[Node, Any] = {}  # plain norms by their result, for wider ops to take in
         self._canonical: dict[Node, Node] = {}
+        self._sizes = {node: size for node in self.nodes if isinstance(size := example(node), torch.SymInt)}
         self._weights: set[Node] = set()
         self._learned = _parameters(self.nodes)
         self._ever_written = set().union(*self.written.values())
@@ -46,13 +47,14 @@ class GraphFacts:
 
     def key(self, value: Any) -> Hashable:
         """Equal for values that are computed alike, planned or not."""
+        if type(value) is int:
+            return value
         if isinstance(value, Node):
-            symbolic = example(value)
-            return symbolic.node.expr if isinstance(symbolic, torch.SymInt) else self.canonical(value)
+            return self._sizes[value].node.expr if value in self._sizes else self._canonical.get(value, value)
         if isinstance(value, Expr):
             return self._call_key(value)
-        if isinstance(value, list | tuple):
-            return tuple(map(self.key, value))
+        if isinstance(value, (list, tuple)):
+            return tuple([self.key(item) for item in value])
         return value.node.expr if isinstance(value, torch.SymInt) else repr(value)
 
     def is_ever_written(self, node: Node) -> bool:
@@ -67,9 +69,9 @@ class GraphFacts:
 
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
-        """A scope in which fake ops add no guards, so that a site that is kept costs nothing."""
+        """A scope in which fake ops add no guards, so that a kept site costs nothing. The graph is only read."""
         shape_env = self.fake_mode.shape_env
-        with self.tracing(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+        with self.tracing(), memo.remembering(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager
@@ -82,14 +84,14 @@ class GraphFacts:
         return is_pure and (kinds.is_view(node) or not self.is_ever_written(node))
 
     def _call_key(self, value: Node | Expr) -> Hashable:
-        return value.target, self.key(value.args), tuple((name, self.key(item)) for name, item in value.kwargs.items())
+        return value.target, *value.kwargs, *[self.key(item) for item in (*value.args, *value.kwargs.values())]
 
     def _classify(self, node: Node) -> None:
         if node.op == "placeholder":
             if not is_tensor(node) or example(node).ndim <= 1:
                 self._weights.add(node)
             return
-        inputs = [item for item in node.all_input_nodes if not isinstance(example(item), torch.SymInt)]
+        inputs = [item for item in node.all_input_nodes if item not in self._sizes]
         if node.op == "get_attr" or (inputs and self._learned.issuperset(inputs)):
             self._learned.add(node)
         elif node.op == "call_function" and all(map(self.is_weight, inputs)):
@@ -101,8 +103,8 @@ class GraphFacts:
 
 def _common_fake_mode(nodes: list[Node]) -> Any:
     """The fake mode of the graph's examples. Tracing real tensors gives each its own, so then they are moved to one."""
-    examples = [node.meta["val"] for node in nodes if is_tensor(node) and node.op != "get_attr"]
-    modes = {getattr(tensor, "fake_mode", None) for tensor in examples}
+    examples = [node.meta.get("val") for node in nodes if node.op != "get_attr"]
+    modes = {getattr(value, "fake_mode", None) for value in examples if isinstance(value, torch.Tensor)}
     if len(modes) == 1 and None not in modes:
         return modes.pop()
 

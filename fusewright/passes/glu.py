@@ -105,27 +105,33 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     for node in facts.nodes:
         if op_of(node) is aten.glu:
             found[node] = _builtin(node)
-        if node in facts.claimed or not (inputs := operands(node)) or not is_float(node):
+        if node in facts.claimed or (reaching.keys().isdisjoint(node.all_input_nodes) and not nonlinearity(node)):
+            continue
+        if clamp_bounds(node) and not nonlinearity(node):
+            found |= {miss.root: miss for miss in _gated_by_a_clamp(node) if miss.root not in facts.claimed}
+        if not (inputs := operands(node)) or not is_float(node):
             continue
         near = {a: steps + 1 for item in inputs for a, steps in reaching.get(item, {}).items() if steps < _REACH}
-        reaching[node] = near | ({node: 0} if nonlinearity(node) else {})
+        if behind := near | ({node: 0} if nonlinearity(node) else {}):
+            reaching[node] = behind
         if _is_product(node) and shape(node):
             readings = [match for anchor in near for match in _matches(node, anchor, facts)]
             if readings:
                 _keep(max(readings, key=_preference), found, facts)
-            elif any(_is_clamped_activation(factor, node, reaching) for factor in inputs):
-                found[node] = NearMiss("glu", node, "the gate is clamped after its activation, and not before")
     for match in found.values():
         if isinstance(match, Glu):
             facts.claimed |= match.inside(facts)
     return list(found.values())
 
 
-def _is_clamped_activation(factor: Node, root: Node, reaching: dict[Node, dict[Node, int]]) -> bool:
-    clamp, factors = computed(factor), operands(root)
-    if clamp_bounds(clamp) is None or nonlinearity(clamp) or not reaching.get(source(clamp)):
-        return False
-    return len(factors) == 2 and all(is_float(item) and same_shape(shape(item), shape(root)) for item in factors)
+def _gated_by_a_clamp(clamp: Node) -> Iterator[NearMiss]:
+    """The products that a clamped activation enters."""
+    for user in clamp.users:
+        factors = operands(user)
+        if computed(user) is not user:
+            yield from _gated_by_a_clamp(user)
+        elif _is_product(user) and sum(is_float(f) and same_shape(shape(f), shape(user)) for f in factors) == 2:
+            yield NearMiss("glu", user, "the gate is clamped after its activation, and not before")
 
 
 def _preference(match: Glu | NearMiss) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Kinds of ATen op, whether or not Inductor has decomposed them."""
 
+import functools
 import operator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fusewright import _torch
+from fusewright.passes import memo
 from fusewright.passes.values import aten, dtype, op_of, prims, source
 
 COPIES = {aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy}
@@ -28,43 +30,67 @@ FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros,
 
 _VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten.detach, aten._conj}
 _COPYING_MOVES = COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
+_FUSIBLE = _VIEWS | _COPYING_MOVES | REDUCTIONS | NORMS | FILLS | {aten.embedding}
 
 
+@memo.per_node
 def is_view(value: Any) -> bool:
     """Whether a value shares its input's memory, and so costs nothing."""
-    if op_of(value) is operator.getitem:
+    op = op_of(value)
+    if op is operator.getitem:
         return op_of(source(value)) in SPLITS
-    if op_of(value) is aten.view.dtype:  # keeps the numbers only between a complex dtype and its real one
+    if op is aten.view.dtype:  # keeps the numbers only between a complex dtype and its real one
         return dtype(value).to_real() == dtype(source(value)).to_real()
-    return op_of(value) in _VIEWS
+    return op in _VIEWS
 
 
+@memo.per_node
 def is_move(value: Any) -> bool:
     """Whether a value's elements are its inputs' elements, at most cast."""
     return is_view(value) or op_of(value) in _COPYING_MOVES
 
 
 def is_pointwise(value: Any) -> bool:
-    tags = getattr(value.target, "tags", ())
-    return op_of(value) in (_torch.fma, aten.glu) or (torch.Tag.pointwise in tags and not has_effect(value))
+    return op_of(value) in (_torch.fma, aten.glu) or _is_pure_and_pointwise(value.target)
 
 
+@memo.per_node
 def is_fusible(value: Any) -> bool:
     """Whether Inductor generates code for a value, and so may fuse it with its neighbours."""
-    if op_of(value) is operator.getitem and not is_view(value):
-        return is_fusible(source(value))
-    return is_move(value) or is_pointwise(value) or op_of(value) in REDUCTIONS | NORMS | FILLS | {aten.embedding}
+    op = op_of(value)
+    if op is operator.getitem:
+        return is_view(value) or is_fusible(source(value))
+    return is_view(value) if op is aten.view.dtype else op in _FUSIBLE or is_pointwise(value)
 
 
 def mutates(node: Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema.is_mutable if schema else "mutation" in getattr(node.target, "__name__", "")
+    return _mutates(node.target)
 
 
 def has_effect(node: Node) -> bool:
     """Whether a node's place in the graph matters: it writes, draws random numbers, or is not known to us."""
-    if node.target is operator.getitem:
+    return _has_effect(node.target)
+
+
+# Schemas and tags are slow to read, and a graph has few distinct ops.
+_per_op = functools.lru_cache(maxsize=1024)
+
+
+@_per_op
+def _mutates(target: Any) -> bool:
+    schema = getattr(target, "_schema", None)
+    return schema.is_mutable if schema else "mutation" in getattr(target, "__name__", "")
+
+
+@_per_op
+def _has_effect(target: Any) -> bool:
+    if target is operator.getitem:
         return False
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+    if getattr(target, "namespace", None) not in ("aten", "prims"):
         return True
-    return mutates(node) or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return _mutates(target) or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+@_per_op
+def _is_pure_and_pointwise(target: Any) -> bool:
+    return torch.Tag.pointwise in getattr(target, "tags", ()) and not _has_effect(target)

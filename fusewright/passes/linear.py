@@ -5,20 +5,33 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from fusewright._sizes import same
-from fusewright.passes import kinds
+from fusewright.passes import kinds, memo
 from fusewright.passes.arithmetic import number, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.lanes import Read, UntraceableError
 from fusewright.passes.moves import step
-from fusewright.passes.values import Value, argument, aten, call, dtype, is_tensor, op_of, shape, source, widened
+from fusewright.passes.values import (
+    Value,
+    argument,
+    aten,
+    call,
+    dtype,
+    is_tensor,
+    layout,
+    op_of,
+    shape,
+    source,
+    widened,
+)
 
 _MAX_DEPTH = 24
+_MAX_SOURCES = 128
 
 
 class Product(NamedTuple):
@@ -38,8 +51,13 @@ def multiplies_pairs(node: Node) -> bool:
     return op_of(node) is aten.bmm and same(shape(source(node))[-1], 2)
 
 
+@memo.per_node
 def summands(node: Node) -> list[list[Node]]:
-    """The parts that a node is added or assembled from, each as the factors that it is linear in."""
+    """The parts other than zeros that a node is added or assembled from, each as the factors that it is linear in."""
+    return [part for part in _all_summands(node) if not _is_zero(part)] if is_tensor(node) else []
+
+
+def _all_summands(node: Node) -> list[list[Node]]:
     op = op_of(node)
     if (found := terms(node)) is not None:
         return [[factor for factor, power in term.factors if power == 1] for term in found]
@@ -57,20 +75,48 @@ def summands(node: Node) -> list[list[Node]]:
 
 
 class LinearChain:
-    """The nodes behind one result."""
+    """The nodes behind a graph's results."""
 
     def __init__(self, facts: GraphFacts) -> None:
         self._facts = facts
-        self._sources: dict[Node, tuple[int, frozenset[Node]]] = {}
+        self._sources: dict[Node, set[Node]] = {}
 
-    def sources(self, node: Node, depth: int = _MAX_DEPTH) -> frozenset[Node]:
+    def sources(self, root: Node) -> set[Node]:
         """The nodes that every part of this one is a multiple of."""
-        if self._sources.get(node, (-1,))[0] < depth:
-            parts = [part for part in summands(node) if not _is_zero(part)] if depth and is_tensor(node) else []
-            found = [frozenset().union(*(self.sources(factor, depth - 1) for factor in part)) for part in parts]
-            common = frozenset.intersection(*found) if found else frozenset()
-            self._sources[node] = depth, common | {self._facts.canonical(node)}
-        return self._sources[node][1]
+        known, pending = self._sources, [root]  # not by recursion: a residual stream is as deep as the model
+        while root not in known:
+            parts = summands(pending[-1])
+            if unknown := [factor for part in parts for factor in part if factor not in known]:
+                pending += unknown
+                continue
+            found = [set().union(*[known[factor] for factor in part]) for part in parts]
+            common = set.intersection(*found) if found else set()
+            if len(common) > _MAX_SOURCES:
+                common = set(sorted(common)[-_MAX_SOURCES:])
+            node = pending.pop()
+            known[node] = common | {self._facts.canonical(node)}
+        return known[root]
+
+    def form(self, root: Node, x: Node) -> Hashable:
+        """Equal for chains that do the same, with the same tables, to tensors that are laid out like `x`."""
+        places: dict[Node, int] = {x: 0}
+        steps: list[Hashable] = [layout(x)]
+
+        def named(value: Any) -> Hashable:
+            if isinstance(value, (list, tuple)):
+                return tuple(map(named, value))
+            if not isinstance(value, Node):
+                return layout(value)
+            node = self._facts.canonical(value)
+            if node not in places:
+                if x not in self.sources(value) and op_of(value) not in kinds.SPLITS:
+                    return self._facts.key(value)
+                steps.append((value.target, named(value.args), *value.kwargs, named([*value.kwargs.values()])))
+                places[node] = len(places)
+            return Node, places[node]
+
+        named(root)
+        return tuple(steps)
 
     def products(self, read: Read, x: Node, factors: tuple[Read, ...] = (), depth: int = 0) -> Iterator[Product]:
         """Raises `UntraceableError` unless the read is linear in `x`."""

@@ -67,6 +67,8 @@ def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
     builtin = source(node) if op_of(node) is operator.getitem and node.args[1] == 0 else node
     if op_of(builtin) in kinds.NORMS:
         return _builtin(node, builtin)
+    if not same(shape(node)[-1], 1):
+        return None
     root = _unkept(node)
     match terms(root):
         case [(1.0, ((base, power),))] if abs(power) == 0.5 and (found := _statistic(base, facts)):
@@ -79,8 +81,6 @@ def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
 
 def _guarded_outside_the_root(node: Node, facts: GraphFacts) -> Anchor | None:
     """Reads `deviation + eps` and `max(deviation, eps)`, so that the report can say why they are left."""
-    if not same(shape(node)[-1], 1):
-        return None
     if offset := split_offset(node):
         deviation, objection = offset[1], "its eps is added outside the square root"
     elif clamp_bounds(node):

@@ -9,10 +9,12 @@ import torch
 from torch.fx import Node
 
 from fusewright._sizes import hint
-from fusewright.passes import aliases, kinds
+from fusewright.passes import aliases, kinds, memo
 from fusewright.passes.arithmetic import holds, is_float
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, source
+from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, shape, source
+
+_KEEPS_ALL_ELEMENTS = kinds.RESHAPES | kinds.PERMUTES | {aten.clone}
 
 
 class DeclinedError(Exception):
@@ -34,18 +36,25 @@ def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node]
     starts = {facts.canonical(node) for node in inputs}
     barred = starts | {facts.canonical(node) for node in stops}
     first = min(facts.position[node] for node in starts)
-    seen, pending = set(roots), list(roots)
-    while pending:
-        for node in pending.pop().all_input_nodes:
-            passable = kinds.is_fusible(node) or op_of(node) is aten.bmm
-            if passable and node not in seen and facts.position[node] > first and facts.canonical(node) not in barred:
+    seen, inside, pending = set(roots), set(), list(roots)
+    for user in pending:  # backwards from the roots
+        for node in user.all_input_nodes:
+            if (canonical := facts.canonical(node)) in starts:
+                inside.add(user)
+            elif canonical not in barred and node not in seen and facts.position[node] > first and _is_passable(node):
                 seen.add(node)
                 pending.append(node)
-    inside: set[Node] = set()
-    for node in sorted(seen, key=facts.position.__getitem__):
-        if any(item in inside or facts.canonical(item) in starts for item in node.all_input_nodes):
-            inside.add(node)
+    pending = list(inside)
+    for node in pending:  # and forwards again from the inputs
+        for user in node.users:
+            if user in seen and user not in inside:
+                inside.add(user)
+                pending.append(user)
     return inside
+
+
+def _is_passable(node: Node) -> bool:
+    return kinds.is_fusible(node) or op_of(node) is aten.bmm
 
 
 def region_between(
@@ -98,14 +107,14 @@ def _check_operands_are_not_written(operands: Sequence[Node], roots: Sequence[No
 
 def _check_aliases(root: Node, facts: GraphFacts) -> None:
     """The op's result is a new tensor, so nobody may be able to tell that the root was a view of another."""
-    base = aliases.storage(root)
-    if base is None or not kinds.is_view(root):
+    if not kinds.is_view(root) or (base := aliases.storage(root)) is None:
         return
     own = aliases.twins(root)
     if facts.is_ever_written(root) or (any(map(aliases.is_returned, own)) and aliases.is_returned(base, own)):
         raise DeclinedError("its result shares memory with a tensor that is returned too, or written in place")
 
 
+@memo.per_node
 def _is_view_or_cast(node: Node) -> bool:
     return kinds.is_view(node) or op_of(node) in kinds.CASTS or op_of(node) in kinds.COPIES
 
@@ -118,7 +127,7 @@ def _stored_as(root: Node, dying: set[Node], facts: GraphFacts) -> tuple[torch.d
             if user in dying:
                 continue
             ending.append(user)
-            if op_of(user) in kinds.RESHAPES | kinds.PERMUTES | {aten.clone} and dtype(user) == dtype(root):
+            if op_of(user) in _KEEPS_ALL_ELEMENTS and dtype(user) == dtype(root):
                 pending.append(user)
             elif op_of(user) in kinds.CASTS and _only_narrows(user):
                 casts.append(user)
@@ -150,11 +159,12 @@ def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operand
     So it may skip a rounding to the precision of its own inputs or outputs. Any coarser one is part of the
     mathematics.
     """
-    has_float64 = any(is_tensor(node) and example(node).ndim and dtype(node) == torch.float64 for node in operands)
-    for used in dict.fromkeys(dtype(node) for node in inside if is_tensor(node)):
+    for used in dict.fromkeys([value.dtype for value in map(example, inside) if isinstance(value, torch.Tensor)]):
         if used == torch.complex128:
             raise DeclinedError("it is computed in complex128, and the fused op would compute in lower precision")
-        if used == torch.float64 and not has_float64:
+        if used == torch.float64 and not any(
+            is_float(node) and shape(node) and dtype(node) == used for node in operands
+        ):
             raise DeclinedError("part of it is computed in float64, and the fused op would compute in float32")
         if not any(holds(used.to_real(), narrow) for narrow in own):
             raise DeclinedError(f"it rounds to {used} on the way, below the precision of its inputs and its result")

@@ -60,9 +60,10 @@ class _Editor:
     def apply(self, fusion: Fusion, provider: str) -> None:
         region = fusion.region
         self._at = max(region.roots)
+        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, example(fusion.call))
         fusion.call.kwargs["provider"] = provider
         with self._graph.inserting_before(self._at):
-            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args))
+            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
             results = [
                 self._laid_out(self._emit(result), root)
                 for result, root in zip(fusion.results, region.roots, strict=True)
@@ -96,9 +97,9 @@ class _Editor:
         self._replaced[old] = new
 
     def _emit(self, value: Any) -> Any:
-        if isinstance(value, Node | Expr) and value in self._replaced:
+        if isinstance(value, (Node, Expr)) and value in self._replaced:
             return self._emit(self._replaced[value])
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self._emit(item) for item in value]
         if isinstance(value, torch.SymInt):
             return self._size(value.node.expr)
@@ -117,10 +118,10 @@ class _Editor:
             self._emitted[key] = self._node(value, args)
         return self._emitted[key]
 
-    def _node(self, value: Expr, args: Sequence[Any]) -> Node:
+    def _node(self, value: Expr, args: Sequence[Any], outputs: Any = None) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
         node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
-        node.meta["val"] = evaluate(node)
+        node.meta["val"] = evaluate(node) if outputs is None else outputs
         return node
 
     def _laid_out(self, result: Node, root: Node) -> Node:
@@ -157,6 +158,11 @@ class _Editor:
                     if isinstance(size, torch.SymInt) and (node.op == "placeholder" or size.node.expr.is_Symbol):
                         found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
         return found
+
+
+def _empty_like(planned: torch.Tensor) -> torch.Tensor:
+    """Layers share their planned examples, but Inductor tells tensors apart by their examples' storage."""
+    return torch.empty_strided(planned.shape, planned.stride(), dtype=planned.dtype, device=planned.device)
 
 
 def _without_reshaping(value: Value, sizes: Sequence[Size]) -> Value | None:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fusewright import _torch
 from fusewright._sizes import count, hint, is_data_dependent
-from fusewright.passes import aliases, kinds
-from fusewright.passes.arithmetic import is_float, lanes_are_dense, number, terms
+from fusewright.passes import aliases, kinds, memo
+from fusewright.passes.arithmetic import is_float, lanes_are_dense, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.frame import Frame
 from fusewright.passes.gather import ungathered
 from fusewright.passes.lanes import Read, UntraceableError
 from fusewright.passes.linear import LinearChain, multiplies_pairs, summands, summed_pair
 from fusewright.passes.moves import earliest
-from fusewright.passes.pairing import MIN_ROTARY, Pairing, read_rotation
+from fusewright.passes.pairing import MIN_ROTARY, Halves, Pairing, read_rotation
 from fusewright.passes.region import DeclinedError, between
 from fusewright.passes.rope_tables import TableBuilder
 from fusewright.passes.site import Fusion, Match, NearMiss, fuse
@@ -82,6 +83,7 @@ class _Mark(NamedTuple):
 
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
+    chain = LinearChain(facts)
     marks: dict[Node, _Mark] = {}
     found: dict[Node, Rotation | NearMiss] = {}
     for node in facts.nodes:
@@ -90,7 +92,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
             continue
         if (first := aliases.twins(node)[0]) is not node:
             mark = marks[first]
-        elif _may_be_root(node, mark) and (match := _match(node, facts)):
+        elif _may_be_root(node, mark) and (match := _match(node, chain, facts)):
             if not mark.rotations:
                 found[node] = match
             elif isinstance(match, Rotation) and match.pairing.rotary_dim < match.pairing.width:
@@ -110,18 +112,19 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
 
 def _mark(node: Node, marks: dict[Node, _Mark]) -> _Mark | None:
     """Counts products, to find cheaply the few nodes in which each lane may be a sum of two."""
-    if node.op != "call_function" or not is_tensor(node):
+    multiplies = op_of(node) in (aten.mul, aten.addcmul, aten.bmm, _torch.fma)
+    if (not multiplies and marks.keys().isdisjoint(node.all_input_nodes)) or not is_tensor(node):
         return None
-    parts = [part for part in summands(node) if len(part) != 1 or number(part[0]) != 0]
+    parts = summands(node)
     if multiplies_pairs(node) or (op_of(node) is aten.mul and dtype(node).is_complex):
         return _Mark(2)
     reaching = [_Mark(1) if len(part) > 1 else marks.get(part[0]) if part else None for part in parts]
     if op_of(node) in kinds.SCATTERS:
         reaching.append(marks.get(node.all_input_nodes[0]))
     known = [mark for mark in reaching if mark is not None]
-    rotations = frozenset().union(*(mark.rotations for mark in known))
     if not known:
         return None
+    rotations = frozenset().union(*[mark.rotations for mark in known])
     if terms(node) is None and summed_pair(node) is None:
         return _Mark(max(mark.products for mark in known), rotations)
     products = sum(mark.products for mark in known) * (1 if summed_pair(node) is None else 2)
@@ -137,9 +140,9 @@ def _may_be_root(node: Node, mark: _Mark) -> bool:
     return joins or not kinds.is_move(node) or op_of(node) in kinds.RESHAPES | kinds.COMPLEX_VIEWS | kinds.PERMUTES
 
 
-def _match(root: Node, facts: GraphFacts) -> Rotation | NearMiss | None:
+def _match(root: Node, chain: LinearChain, facts: GraphFacts) -> Rotation | NearMiss | None:
     """Tries as x each node that the whole chain is a multiple of, the nearest first."""
-    chain, size = LinearChain(facts), count(shape(root))
+    size = count(shape(root))
     sources = [node for node in chain.sources(root) if is_float(node)]
     sources.sort(key=lambda node: (count(shape(node)) < size, -facts.position[node]))
     reason = None
@@ -163,24 +166,37 @@ def _lane_axes(root: Node) -> list[int]:
 
 
 def _rotation(root: Node, lane_axes: int, x: Node, chain: LinearChain, facts: GraphFacts) -> Rotation | None:
-    start = Read.of(root, lane_axes)
-    fit = read_rotation(list(chain.products(start, x)), len(start.lanes))
+    """Following lanes is slow, so a chain that an earlier layer had too is not followed again."""
+    known, form = memo.table(_rotation), (lane_axes, chain.form(root, x))
+    if form not in known:
+        known[form] = _fit(Read.of(root, lane_axes), x, chain), {}
+    fit, tables_by_precision = known[form]
     if fit is None:
         return None
-    read, pairing, cos_entries, sin_entries = fit
-    if read.outer_axes != start.outer_axes:
-        raise DeclinedError("the tensor that rotates is broadcast against larger tables")
+    direct, pairing, cos_entries, sin_entries = fit
 
     def holds_all_of_x(earlier: Read) -> bool:
-        whole = earlier.coefficient == 1 and earlier.outer_axes == start.outer_axes
+        whole = earlier.coefficient == 1 and earlier.outer_axes == direct.outer_axes
         return whole and is_float(earlier.node) and lanes_are_dense(example(earlier.node))
 
-    read, outer_rank = earliest(read, holds_all_of_x), len(shape(root)) - lane_axes
-    tables = TableBuilder(pairing, outer_rank, dtype(read.node), facts)
-    cos, sin = tables.build(cos_entries, may_negate=False), tables.build(sin_entries, may_negate=True)
+    read, outer_rank = earliest(direct.at(x), holds_all_of_x), len(shape(root)) - lane_axes
+    if (precision := dtype(read.node)) not in tables_by_precision:
+        build = TableBuilder(pairing, outer_rank, precision, facts).build
+        tables_by_precision[precision] = build(cos_entries, may_negate=False), build(sin_entries, may_negate=True)
+    cos, sin = tables_by_precision[precision]
     return Rotation(
         root, read, cos.value, sin.value, sin.negated, pairing, outer_rank, read.pinned | cos.pinned | sin.pinned
     )
+
+
+def _fit(start: Read, x: Node, chain: LinearChain) -> tuple[Read, Pairing, Halves, Halves] | None:
+    try:
+        fit = read_rotation(list(chain.products(start, x)), len(start.lanes))
+    except UntraceableError:
+        return None
+    if fit is not None and fit[0].outer_axes != start.outer_axes:
+        raise DeclinedError("the tensor that rotates is broadcast against larger tables")
+    return fit
 
 
 def _untraceable(root: Node, sources: list[Node], facts: GraphFacts) -> str | None:

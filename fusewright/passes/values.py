@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node
 
 from fusewright._sizes import Size, hint, same, same_shape
+from fusewright.passes import memo
 
 aten = torch.ops.aten
 prims = torch.ops.prims
+
+_REINTERPRET = aten.view.dtype
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,10 +31,18 @@ class Expr:
 
     @functools.cached_property
     def example(self) -> Any:
-        return evaluate(self)
+        """Shared by the same op on operands of the same layout, as in every layer: a fake op is slow."""
+        known, key = memo.table(Expr), (self.target, layout(self.args), *self.kwargs, layout([*self.kwargs.values()]))
+        if key not in known:
+            known[key] = evaluate(self)
+        return known[key]
 
 
 Value: TypeAlias = Node | Expr
+
+_VALUES = (Node, Expr)
+_SEQUENCES = (list, tuple)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def call(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Expr:
@@ -44,7 +55,28 @@ def example(value: Any) -> Any:
         return value.meta.get("val")
     if isinstance(value, Expr):
         return value.example
-    return [example(item) for item in value] if isinstance(value, list | tuple) else value
+    return [example(item) for item in value] if isinstance(value, _SEQUENCES) else value
+
+
+def layout(value: Any) -> Hashable:
+    """Equal for values that a fake op cannot tell apart."""
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, _VALUES):
+        return _example_layout(value)
+    if isinstance(value, _SEQUENCES):
+        return tuple([layout(item) for item in value])
+    if isinstance(value, torch.Tensor):
+        sizes: tuple[Size, ...] = (*value.shape, *value.stride(), value.storage_offset())
+        return value.dtype, value.device, value.is_conj(), *[n if type(n) is int else n.node.expr for n in sizes]
+    if isinstance(value, _SYMBOLIC):
+        return value.node.expr
+    return type(value), value  # 1, 1.0 and True are equal
+
+
+@memo.per_node
+def _example_layout(value: Value) -> Hashable:
+    return layout(example(value))
 
 
 def evaluate(value: Value) -> Any:
@@ -62,13 +94,14 @@ def dtype(value: Value) -> torch.dtype:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, Node | Expr) and isinstance(example(value), torch.Tensor)
+    return isinstance(value, _VALUES) and isinstance(example(value), torch.Tensor)
 
 
 def op_of(value: Any) -> Any:
     """The op that makes a value, without its overload. `view.dtype` is an op of its own: it reinterprets bits."""
     target = getattr(value, "target", None)
-    return target if target is aten.view.dtype else getattr(target, "overloadpacket", target)
+    # The attribute behind the `overloadpacket` property: no function is called more often than this one.
+    return target if target is _REINTERPRET else getattr(target, "_overloadpacket", target)
 
 
 def argument(value: Value, position: int, name: str, default: Any = None) -> Any:
@@ -82,12 +115,12 @@ def source(value: Value) -> Any:
 
 def nodes_in(value: Any) -> Iterator[Node]:
     """The existing nodes that a planned value is made from."""
-    if isinstance(value, Node):
-        yield value
-    elif isinstance(value, Expr):
-        yield from nodes_in([*value.args, *value.kwargs.values()])
-    elif isinstance(value, list | tuple):
-        for item in value:
+    for item in value if isinstance(value, _SEQUENCES) else [value]:
+        if isinstance(item, Node):
+            yield item
+        elif isinstance(item, Expr):
+            yield from nodes_in([*item.args, *item.kwargs.values()])
+        elif isinstance(item, _SEQUENCES):
             yield from nodes_in(item)
 
 
@@ -103,6 +136,8 @@ def broadcast(value: Value, sizes: Sequence[Size]) -> Value:
 
 
 def permute(value: Value, order: Sequence[int]) -> Value:
+    if isinstance(value, Expr) and value.target is aten.permute.default:
+        value, order = source(value), [value.args[1][axis] % len(order) for axis in order]
     return value if list(order) == sorted(order) else call(aten.permute.default, value, list(order))
 
 

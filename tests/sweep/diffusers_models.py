@@ -46,6 +46,7 @@ def _tables(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
 @_entry(
     "hunyuan_video", Sites(4, 0, 9, 10),
     "the first frame has its own modulation: norms and branches are cut by token, scaled, and joined again",
+    miss="two gates are `residual + cat(g1 * a, g2 * b)`: two gates in one sum, and the op takes one",
 )
 def _hunyuan_video(dtype):
     model = _one_block(
