@@ -58,6 +58,8 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
 
 def _with_bias(matmul: Node) -> tuple[Node, Any] | None:
     """The node that holds a matmul's result with a bias added, and that bias."""
+    if matmul.target not in (aten.addmm.default, aten.mm.default):
+        return None
     total, bias = matmul, None
     if op_of(matmul) is aten.addmm and all(factor == 1 for factor in matmul.kwargs.values()):
         bias = matmul.args[0]
@@ -68,7 +70,7 @@ def _with_bias(matmul: Node) -> tuple[Node, Any] | None:
         match terms(total):
             case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))]:
                 bias = right if left is product else left
-    if not is_float(bias) or matmul.target not in (aten.addmm.default, aten.mm.default):
+    if not is_float(bias):
         return None
     columns = shape(matmul)[1:]
     fits = same_shape(shape(bias), columns) and dtype(bias) == dtype(matmul)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from fusewright._sizes import hint, same, same_shape
-from fusewright.passes import kinds
+from fusewright.passes import kinds, memo
 from fusewright.passes.activations import clamp_bounds
 from fusewright.passes.arithmetic import (
     ONE,
@@ -30,6 +30,8 @@ from fusewright.passes.lanes import symbols
 from fusewright.passes.values import Value, argument, aten, dtype, example, is_tensor, op_of, shape, source
 
 _FLOAT32_EPS, _FLOAT64_EPS = 2.0**-23, 2.0**-52
+_MAY_END_A_STATISTIC = {operator.getitem, aten.rsqrt, aten.sqrt, aten.pow, aten.add, aten.clamp, aten.clamp_min}
+_MAY_END_A_STATISTIC |= kinds.NORMS | kinds.RESHAPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Anchor:
 
 
 def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
-    if not is_float(node) or not shape(node):
+    if op_of(node) not in _MAY_END_A_STATISTIC or not is_float(node) or not shape(node):
         return None
     builtin = source(node) if op_of(node) is operator.getitem and node.args[1] == 0 else node
     if op_of(builtin) in kinds.NORMS:
@@ -106,6 +108,7 @@ def _builtin(node: Node, op: Node) -> Anchor | None:
     )
 
 
+@memo.per_node
 def _unkept(node: Node) -> Node:
     """Looks through the unsqueeze that stands in for `keepdim`."""
     if op_of(node) in kinds.RESHAPES and is_tensor(node) and same_shape(shape(node), [*shape(source(node)), 1]):

@@ -53,6 +53,7 @@ def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node]
     return inside
 
 
+@memo.per_node
 def _is_passable(node: Node) -> bool:
     return kinds.is_fusible(node) or op_of(node) is aten.bmm
 
@@ -69,10 +70,6 @@ def region_between(
     for root in roots:
         _check_aliases(root, facts)
 
-    free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
-    for node in ordered:
-        if _is_view_or_cast(node) and all(item in free or item not in inside for item in node.all_input_nodes):
-            free.add(node)
     dying = set(twins)
     for node in reversed(ordered):
         if node in roots or dying.issuperset(node.users):
@@ -81,7 +78,13 @@ def region_between(
     stored = [(dtype(root), []) if twins else _stored_as(root, dying, facts) for root in roots]
     dtypes = [target for target, _ in stored]
     _check_precision(ordered, [*map(dtype, inputs), *dtypes], operands)
-    shared = [node for node in ordered if node not in dying and node not in free]
+    free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
+    shared = []
+    for node in (node for node in ordered if node not in dying):
+        if _is_view_or_cast(node) and all(item in free or item not in inside for item in node.all_input_nodes):
+            free.add(node)
+        else:
+            shared.append(node)
     return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
 
 
@@ -114,7 +117,6 @@ def _check_aliases(root: Node, facts: GraphFacts) -> None:
         raise DeclinedError("its result shares memory with a tensor that is returned too, or written in place")
 
 
-@memo.per_node
 def _is_view_or_cast(node: Node) -> bool:
     return kinds.is_view(node) or op_of(node) in kinds.CASTS or op_of(node) in kinds.COPIES
 
@@ -153,6 +155,10 @@ def same_layout(left: torch.Tensor, right: torch.Tensor) -> bool:
     return all(hint(size) == 1 or hint(own) == hint(other) for size, own, other in axes)
 
 
+def _is_float64_operand(node: Node) -> bool:
+    return is_float(node) and bool(shape(node)) and dtype(node) == torch.float64
+
+
 def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operands: Sequence[Node]) -> None:
     """An op computes in float32 or its widest operand's dtype, and rounds once.
 
@@ -162,9 +168,7 @@ def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operand
     for used in dict.fromkeys([value.dtype for value in map(example, inside) if isinstance(value, torch.Tensor)]):
         if used == torch.complex128:
             raise DeclinedError("it is computed in complex128, and the fused op would compute in lower precision")
-        if used == torch.float64 and not any(
-            is_float(node) and shape(node) and dtype(node) == used for node in operands
-        ):
+        if used == torch.float64 and not any(map(_is_float64_operand, operands)):
             raise DeclinedError("part of it is computed in float64, and the fused op would compute in float32")
         if not any(holds(used.to_real(), narrow) for narrow in own):
             raise DeclinedError(f"it rounds to {used} on the way, below the precision of its inputs and its result")

@@ -41,11 +41,13 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node",
 def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
+    with facts.planning():
+        planned = {fusion: example(fusion.call) for fusion, _ in chosen}
     with facts.tracing(), _undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
-            editor.apply(fusion, provider)
+            editor.apply(fusion, provider, planned[fusion])
         graph.lint()
     editor.erase_what_died()
 
@@ -57,10 +59,10 @@ class _Editor:
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._at: Node
 
-    def apply(self, fusion: Fusion, provider: str) -> None:
+    def apply(self, fusion: Fusion, provider: str, planned: Any) -> None:
         region = fusion.region
         self._at = max(region.roots)
-        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, example(fusion.call))
+        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, planned)
         fusion.call.kwargs["provider"] = provider
         with self._graph.inserting_before(self._at):
             self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
@@ -85,10 +87,10 @@ class _Editor:
         pending = [value for value in self._replaced if isinstance(value, Node)]
         while pending:
             node = pending.pop()
-            unread = [user for user in node.users if user.target is operator.getitem and not user.users]
-            if unread and len(unread) == len(node.users):  # the other outputs of a norm
-                pending += unread
-            if node.op == "call_function" and not node.users and not node._erased and not kinds.has_effect(node):
+            if node.users:
+                if all(user.target is operator.getitem and not user.users for user in node.users):
+                    pending += node.users  # the other outputs of a norm
+            elif node.op == "call_function" and not node._erased and not kinds.has_effect(node):
                 pending += node.all_input_nodes
                 self._graph.erase_node(node)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -22,7 +23,7 @@ from fusewright.passes.pairing import MIN_ROTARY, Halves, Pairing, read_rotation
 from fusewright.passes.region import DeclinedError, between
 from fusewright.passes.rope_tables import TableBuilder
 from fusewright.passes.site import Fusion, Match, NearMiss, fuse
-from fusewright.passes.values import Value, aten, dtype, example, is_tensor, op_of, reshape, shape
+from fusewright.passes.values import Value, aten, dtype, example, is_tensor, op_of, reshape, shape, source
 
 _MAX_PRODUCTS = 4
 _MAX_CANDIDATES = 10
@@ -90,7 +91,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
         mark = _mark(node, marks)
         if mark is None:
             continue
-        if (first := aliases.twins(node)[0]) is not node:
+        if mark.products > 1 and (first := aliases.twins(node)[0]) is not node:
             mark = marks[first]
         elif _may_be_root(node, mark) and (match := _match(node, chain, facts)):
             if not mark.rotations:
@@ -112,14 +113,17 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
 
 def _mark(node: Node, marks: dict[Node, _Mark]) -> _Mark | None:
     """Counts products, to find cheaply the few nodes in which each lane may be a sum of two."""
-    multiplies = op_of(node) in (aten.mul, aten.addcmul, aten.bmm, _torch.fma)
-    if (not multiplies and marks.keys().isdisjoint(node.all_input_nodes)) or not is_tensor(node):
+    op = op_of(node)
+    inputs = (source(node) if op is operator.getitem else node).all_input_nodes
+    if op not in (aten.mul, aten.addcmul, aten.bmm, _torch.fma) and marks.keys().isdisjoint(inputs):
+        return None
+    if not is_tensor(node):
         return None
     parts = summands(node)
-    if multiplies_pairs(node) or (op_of(node) is aten.mul and dtype(node).is_complex):
+    if multiplies_pairs(node) or (op is aten.mul and dtype(node).is_complex):
         return _Mark(2)
     reaching = [_Mark(1) if len(part) > 1 else marks.get(part[0]) if part else None for part in parts]
-    if op_of(node) in kinds.SCATTERS:
+    if op in kinds.SCATTERS:
         reaching.append(marks.get(node.all_input_nodes[0]))
     known = [mark for mark in reaching if mark is not None]
     if not known:

@@ -86,11 +86,11 @@ def evaluate(value: Value) -> Any:
 
 
 def shape(value: Value) -> Sequence[Size]:
-    return example(value).shape
+    return (value.meta["val"] if type(value) is Node else example(value)).shape
 
 
 def dtype(value: Value) -> torch.dtype:
-    return example(value).dtype
+    return (value.meta["val"] if type(value) is Node else example(value)).dtype
 
 
 def is_tensor(value: Any) -> bool:
