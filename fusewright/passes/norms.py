@@ -10,7 +10,8 @@ from typing import Any
 from torch.fx import Node
 
 from fusewright._sizes import hint, same, same_shape
-from fusewright.passes import kinds
+from fusewright.passes import kinds, memo
+from fusewright.passes.activations import clamp_bounds
 from fusewright.passes.arithmetic import (
     ONE,
     Monomial,
@@ -20,6 +21,7 @@ from fusewright.passes.arithmetic import (
     is_float,
     monomial,
     number,
+    split_offset,
     stored,
     terms,
 )
@@ -28,6 +30,8 @@ from fusewright.passes.lanes import symbols
 from fusewright.passes.values import Value, argument, aten, dtype, example, is_tensor, op_of, shape, source
 
 _FLOAT32_EPS, _FLOAT64_EPS = 2.0**-23, 2.0**-52
+_MAY_END_A_STATISTIC = {operator.getitem, aten.rsqrt, aten.sqrt, aten.pow, aten.add, aten.clamp, aten.clamp_min}
+_MAY_END_A_STATISTIC |= kinds.NORMS | kinds.RESHAPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Norm:
     weight: Node | None = None
     bias: Node | None = None
     pinned: frozenset[Any] = frozenset()
+    objection: str | None = None  # how it differs from the norms that the ops have
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +64,13 @@ class Anchor:
 
 
 def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
-    if not is_float(node) or not shape(node):
+    if op_of(node) not in _MAY_END_A_STATISTIC or not is_float(node) or not shape(node):
         return None
     builtin = source(node) if op_of(node) is operator.getitem and node.args[1] == 0 else node
     if op_of(builtin) in kinds.NORMS:
         return _builtin(node, builtin)
+    if not same(shape(node)[-1], 1):
+        return None
     root = _unkept(node)
     match terms(root):
         case [(1.0, ((base, power),))] if abs(power) == 0.5 and (found := _statistic(base, facts)):
@@ -71,7 +78,21 @@ def anchor_at(node: Node, facts: GraphFacts) -> Anchor | None:
             # Without its axis of size 1, a statistic would be broadcast along the wrong one.
             if same_shape(shape(node), [*shape(norm.x)[:-1], 1]):
                 return Anchor(node, norm, -2 * power, math.sqrt(factor))
-    return None
+    return _guarded_outside_the_root(node, facts)
+
+
+def _guarded_outside_the_root(node: Node, facts: GraphFacts) -> Anchor | None:
+    """Reads `deviation + eps` and `max(deviation, eps)`, so that the report can say why they are left."""
+    if offset := split_offset(node):
+        deviation, objection = offset[1], "its eps is added outside the square root"
+    elif clamp_bounds(node):
+        deviation, objection = source(node), "its eps is a lower bound on the length, and not added to the variance"
+    else:
+        return None
+    inner = anchor_at(computed(deviation), facts)
+    if inner is None or inner.power != -1:
+        return None
+    return Anchor(node, dataclasses.replace(inner.norm, objection=inner.norm.objection or objection), -1, inner.gain)
 
 
 def _builtin(node: Node, op: Node) -> Anchor | None:
@@ -87,6 +108,7 @@ def _builtin(node: Node, op: Node) -> Anchor | None:
     )
 
 
+@memo.per_node
 def _unkept(node: Node) -> Node:
     """Looks through the unsqueeze that stands in for `keepdim`."""
     if op_of(node) in kinds.RESHAPES and is_tensor(node) and same_shape(shape(node), [*shape(source(node)), 1]):
@@ -107,9 +129,10 @@ def _statistic(base: Node, facts: GraphFacts) -> tuple[Norm, float] | None:
     if found is None:
         return None
     norm, factor = found
-    if factor <= 0 or (dynamic_eps is not None and not close(factor, 1)):
+    is_plain = close(factor, 1, dtype(base))
+    if factor <= 0 or (dynamic_eps is not None and not is_plain):
         return None
-    return dataclasses.replace(norm, eps=eps if close(factor, 1) else eps / factor, dynamic_eps=dynamic_eps), factor
+    return dataclasses.replace(norm, eps=eps if is_plain else eps / factor, dynamic_eps=dynamic_eps), factor
 
 
 def _variance(atoms: Monomial, coefficient: float, facts: GraphFacts) -> tuple[Norm, float] | None:
@@ -120,7 +143,7 @@ def _variance(atoms: Monomial, coefficient: float, facts: GraphFacts) -> tuple[N
     if op_of(node) is aten.var or (op_of(node) is aten.var_mean and _is_output(atoms, 0)):
         x = stored(source(node))
         biased = node.kwargs.get("correction") == 0 or argument(node, 2, "unbiased") is False
-        return (Norm(x, "layer", 0.0, pinned=pinned), factor) if biased else None
+        return Norm(x, "layer", 0.0, pinned=pinned, objection=None if biased else "its variance is unbiased"), factor
     if op_of(node) not in (aten.mean, aten.sum):
         return None
     match terms(computed(source(node))):
@@ -169,7 +192,9 @@ def _uncentred(node: Node, facts: GraphFacts) -> Node | None:
         case _:
             return None
     read = _reduction(*next(iter(mean.items()))) if len(mean) == 1 else None
-    if read is None or read[2] or not same_shape(shape(subtracted), [*shape(x)[:-1], 1]) or not close(read[1], 1):
+    if read is None or read[2] or not close(read[1], 1, dtype(node)):
+        return None
+    if not same_shape(shape(subtracted), [*shape(x)[:-1], 1]):
         return None
     op = op_of(read[0])
     is_mean = op in (aten.mean, aten.sum) or (op is aten.var_mean and _is_output(next(iter(mean)), 1))

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from fusewright.passes import kinds
+from fusewright._sizes import hint
+from fusewright.passes import aliases, kinds, memo
 from fusewright.passes.arithmetic import holds, is_float
 from fusewright.passes.facts import GraphFacts
-from fusewright.passes.values import aten, dtype, example, is_tensor, op_of
+from fusewright.passes.values import aten, dtype, example, is_tensor, op_of, shape, source
+
+_KEEPS_ALL_ELEMENTS = kinds.RESHAPES | kinds.PERMUTES | {aten.clone}
 
 
 class DeclinedError(Exception):
@@ -25,6 +28,7 @@ class Region:
     dtypes: list[torch.dtype]  # what each root is stored as
     endings: list[Node]  # the views and casts that lead from a root to its stored form
     shared: list[Node]  # intermediate results that something else uses too
+    twins: dict[Node, Node] = dataclasses.field(default_factory=dict)  # repeats of a root that is a view
 
 
 def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> set[Node]:
@@ -32,18 +36,26 @@ def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node]
     starts = {facts.canonical(node) for node in inputs}
     barred = starts | {facts.canonical(node) for node in stops}
     first = min(facts.position[node] for node in starts)
-    seen, pending = set(roots), list(roots)
-    while pending:
-        for node in pending.pop().all_input_nodes:
-            passable = kinds.is_fusible(node) or op_of(node) is aten.bmm
-            if passable and node not in seen and facts.position[node] > first and facts.canonical(node) not in barred:
+    seen, inside, pending = set(roots), set(), list(roots)
+    for user in pending:  # backwards from the roots
+        for node in user.all_input_nodes:
+            if (canonical := facts.canonical(node)) in starts:
+                inside.add(user)
+            elif canonical not in barred and node not in seen and facts.position[node] > first and _is_passable(node):
                 seen.add(node)
                 pending.append(node)
-    inside: set[Node] = set()
-    for node in sorted(seen, key=facts.position.__getitem__):
-        if any(item in inside or facts.canonical(item) in starts for item in node.all_input_nodes):
-            inside.add(node)
+    pending = list(inside)
+    for node in pending:  # and forwards again from the inputs
+        for user in node.users:
+            if user in seen and user not in inside:
+                inside.add(user)
+                pending.append(user)
     return inside
+
+
+@memo.per_node
+def _is_passable(node: Node) -> bool:
+    return kinds.is_fusible(node) or op_of(node) is aten.bmm
 
 
 def region_between(
@@ -53,48 +65,98 @@ def region_between(
     ordered = sorted(inside, key=facts.position.__getitem__)
     if any(facts.position[ordered[0]] < write < facts.position[ordered[-1]] for write in facts.writes):
         raise DeclinedError("a tensor is written in place in the middle of the chain")
+    _check_operands_are_not_written(operands, roots, facts)
+    twins = {twin: root for root in roots for twin in aliases.twins(root) if twin > root}
+    for root in roots:
+        _check_aliases(root, facts)
 
-    free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
-    for node in ordered:
-        if _is_view_or_cast(node) and all(item in free or item not in inside for item in node.all_input_nodes):
-            free.add(node)
-    dying: set[Node] = set()
+    dying = set(twins)
     for node in reversed(ordered):
         if node in roots or dying.issuperset(node.users):
             dying.add(node)
 
-    stored = [_stored_as(root, dying) for root in roots]
+    stored = [(dtype(root), []) if twins else _stored_as(root, dying, facts) for root in roots]
     dtypes = [target for target, _ in stored]
     _check_precision(ordered, [*map(dtype, inputs), *dtypes], operands)
-    shared = [node for node in ordered if node not in dying and node not in free]
-    return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared)
+    free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
+    shared = []
+    for node in (node for node in ordered if node not in dying):
+        if _is_view_or_cast(node) and all(item in free or item not in inside for item in node.all_input_nodes):
+            free.add(node)
+        else:
+            shared.append(node)
+    return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
+
+
+def _check_operands_are_not_written(operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> None:
+    """The op reads its operands last of all, and skips the copies, casts and constants that the chain went through."""
+    last = max(map(facts.position.__getitem__, roots))
+    writes = [write for write in facts.writes if write < last]
+    if not writes:
+        return
+    stops = {facts.canonical(node) for node in operands}
+    skipped, pending = set(roots), list(roots)
+    while pending:
+        node = pending.pop()
+        touched = set() if kinds.is_view(node) else set(map(aliases.storage, [node, *node.all_input_nodes]))
+        if any(write > facts.position[node] and touched & facts.written[write] for write in writes):
+            raise DeclinedError("an operand is written in place before the chain ends")
+        for item in filter(is_tensor, node.all_input_nodes):
+            is_known = item.op == "call_function" and not kinds.has_effect(item)
+            if is_known and item not in skipped and facts.canonical(item) not in stops:
+                skipped.add(item)
+                pending.append(item)
+
+
+def _check_aliases(root: Node, facts: GraphFacts) -> None:
+    """The op's result is a new tensor, so nobody may be able to tell that the root was a view of another."""
+    if not kinds.is_view(root) or (base := aliases.storage(root)) is None:
+        return
+    own = aliases.twins(root)
+    if facts.is_ever_written(root) or (any(map(aliases.is_returned, own)) and aliases.is_returned(base, own)):
+        raise DeclinedError("its result shares memory with a tensor that is returned too, or written in place")
 
 
 def _is_view_or_cast(node: Node) -> bool:
     return kinds.is_view(node) or op_of(node) in kinds.CASTS or op_of(node) in kinds.COPIES
 
 
-def _stored_as(root: Node, dying: set[Node]) -> tuple[torch.dtype, list[Node]]:
+def _stored_as(root: Node, dying: set[Node], facts: GraphFacts) -> tuple[torch.dtype, list[Node]]:
     """If a root is only ever rounded to one narrower dtype, that dtype and the nodes up to the roundings."""
-    ending, targets, pending = [], set(), [root]
+    ending, casts, pending = [], [], [root]
     while pending:
         for user in pending.pop().users:
             if user in dying:
                 continue
             ending.append(user)
-            if op_of(user) in kinds.RESHAPES | kinds.PERMUTES | {aten.clone} and dtype(user) == dtype(root):
+            if op_of(user) in _KEEPS_ALL_ELEMENTS and dtype(user) == dtype(root):
                 pending.append(user)
-            elif op_of(user) in kinds.CASTS and _only_narrows(user, root):
-                targets.add(dtype(user))
+            elif op_of(user) in kinds.CASTS and _only_narrows(user):
+                casts.append(user)
             else:
                 return dtype(root), []
-    return (targets.pop(), ending) if len(targets) == 1 else (dtype(root), [])
+    # The casts become one tensor.
+    must_stay_apart = len(casts) > 1 and (
+        sum(map(aliases.is_returned, casts)) > 1 or any(map(facts.is_ever_written, casts))
+    )
+    return (dtype(casts[0]), ending) if len(set(map(dtype, casts))) == 1 and not must_stay_apart else (dtype(root), [])
 
 
-def _only_narrows(cast: Node, root: Node) -> bool:
-    if not is_float(cast) or op_of(cast) is aten.type_as or example(cast).device != example(root).device:
+def _only_narrows(cast: Node) -> bool:
+    new, old = example(cast), example(source(cast))
+    if not is_float(cast) or op_of(cast) is aten.type_as or new.device != old.device:
         return False
-    return dtype(cast).itemsize < dtype(root).itemsize
+    return new.dtype.itemsize < old.dtype.itemsize and same_layout(new, old)
+
+
+def same_layout(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have the same strides, where strides matter."""
+    axes = zip(left.shape, left.stride(), right.stride(), strict=True)
+    return all(hint(size) == 1 or hint(own) == hint(other) for size, own, other in axes)
+
+
+def _is_float64_operand(node: Node) -> bool:
+    return is_float(node) and bool(shape(node)) and dtype(node) == torch.float64
 
 
 def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operands: Sequence[Node]) -> None:
@@ -103,11 +165,10 @@ def _check_precision(inside: Sequence[Node], own: Sequence[torch.dtype], operand
     So it may skip a rounding to the precision of its own inputs or outputs. Any coarser one is part of the
     mathematics.
     """
-    has_float64 = any(is_tensor(node) and example(node).ndim and dtype(node) == torch.float64 for node in operands)
-    for used in dict.fromkeys(dtype(node) for node in inside if is_tensor(node)):
+    for used in dict.fromkeys([value.dtype for value in map(example, inside) if isinstance(value, torch.Tensor)]):
         if used == torch.complex128:
             raise DeclinedError("it is computed in complex128, and the fused op would compute in lower precision")
-        if used == torch.float64 and not has_float64:
+        if used == torch.float64 and not any(map(_is_float64_operand, operands)):
             raise DeclinedError("part of it is computed in float64, and the fused op would compute in float32")
         if not any(holds(used.to_real(), narrow) for narrow in own):
             raise DeclinedError(f"it rounds to {used} on the way, below the precision of its inputs and its result")

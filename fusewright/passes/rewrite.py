@@ -15,12 +15,25 @@ import torch
 from torch.fx import Graph, Node
 
 from fusewright import _torch
-from fusewright._sizes import hint, pin
+from fusewright._sizes import Size, hint, pin, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
+from fusewright.passes.region import same_layout
 from fusewright.passes.schedule import early_users
 from fusewright.passes.site import Fusion
-from fusewright.passes.values import Expr, Value, aten, call, evaluate, example, is_tensor, op_of, permute, source
+from fusewright.passes.values import (
+    Expr,
+    Value,
+    aten,
+    call,
+    evaluate,
+    example,
+    is_tensor,
+    op_of,
+    permute,
+    shape,
+    source,
+)
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 
@@ -28,11 +41,13 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node",
 def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
+    with facts.planning():
+        planned = {fusion: example(fusion.call) for fusion, _ in chosen}
     with facts.tracing(), _undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
-            editor.apply(fusion, provider)
+            editor.apply(fusion, provider, planned[fusion])
         graph.lint()
     editor.erase_what_died()
 
@@ -44,18 +59,21 @@ class _Editor:
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._at: Node
 
-    def apply(self, fusion: Fusion, provider: str) -> None:
+    def apply(self, fusion: Fusion, provider: str, planned: Any) -> None:
         region = fusion.region
         self._at = max(region.roots)
+        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, planned)
         fusion.call.kwargs["provider"] = provider
         with self._graph.inserting_before(self._at):
-            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args))
+            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
             results = [
                 self._laid_out(self._emit(result), root)
                 for result, root in zip(fusion.results, region.roots, strict=True)
             ]
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
+        for twin, root in region.twins.items():
+            self._replace(twin, self._replaced[root])
         for node in sorted(region.endings):  # they now carry the stored dtype
             if op_of(node) in kinds.CASTS:
                 self._replace(node, source(node))
@@ -69,10 +87,10 @@ class _Editor:
         pending = [value for value in self._replaced if isinstance(value, Node)]
         while pending:
             node = pending.pop()
-            unread = [user for user in node.users if user.target is operator.getitem and not user.users]
-            if unread and len(unread) == len(node.users):  # the other outputs of a norm
-                pending += unread
-            if node.op == "call_function" and not node.users and not node._erased and not kinds.has_effect(node):
+            if node.users:
+                if all(user.target is operator.getitem and not user.users for user in node.users):
+                    pending += node.users  # the other outputs of a norm
+            elif node.op == "call_function" and not node._erased and not kinds.has_effect(node):
                 pending += node.all_input_nodes
                 self._graph.erase_node(node)
 
@@ -81,14 +99,16 @@ class _Editor:
         self._replaced[old] = new
 
     def _emit(self, value: Any) -> Any:
-        if isinstance(value, Node | Expr) and value in self._replaced:
+        if isinstance(value, (Node, Expr)) and value in self._replaced:
             return self._emit(self._replaced[value])
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self._emit(item) for item in value]
         if isinstance(value, torch.SymInt):
             return self._size(value.node.expr)
         if not isinstance(value, Expr):
             return value
+        if value.target is aten.reshape.default and (plain := _without_reshaping(*value.args)):
+            return self._emit(plain)
         args = self._emit(value.args)
         key = (
             value.target,
@@ -100,17 +120,16 @@ class _Editor:
             self._emitted[key] = self._node(value, args)
         return self._emitted[key]
 
-    def _node(self, value: Expr, args: Sequence[Any]) -> Node:
+    def _node(self, value: Expr, args: Sequence[Any], outputs: Any = None) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
         node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
-        node.meta["val"] = evaluate(node)
+        node.meta["val"] = evaluate(node) if outputs is None else outputs
         return node
 
     def _laid_out(self, result: Node, root: Node) -> Node:
         """Gives a result its root's strides, which later views and the caller may rely on."""
         new, old = example(result), example(root)
-        axes = [axis for axis in range(old.ndim) if hint(old.shape[axis]) > 1]
-        if all(hint(new.stride(axis)) == hint(old.stride(axis)) for axis in axes) or not hint(old.numel()):
+        if same_layout(new, old) or not hint(old.numel()):
             return result
         order = sorted(range(old.ndim), key=lambda axis: -hint(old.stride(axis)))
         dense: Value = call(aten.clone.default, permute(result, order), memory_format=torch.contiguous_format)
@@ -141,6 +160,30 @@ class _Editor:
                     if isinstance(size, torch.SymInt) and (node.op == "placeholder" or size.node.expr.is_Symbol):
                         found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
         return found
+
+
+def _empty_like(planned: torch.Tensor) -> torch.Tensor:
+    """Layers share their planned examples, but Inductor tells tensors apart by their examples' storage."""
+    return torch.empty_strided(planned.shape, planned.stride(), dtype=planned.dtype, device=planned.device)
+
+
+def _without_reshaping(value: Value, sizes: Sequence[Size]) -> Value | None:
+    """A reshape of symbolic sizes as squeezes, if it only moves axes of size 1, now that the lanes are pinned.
+
+    A reshape would ask whether the strides are dense, which for `x[:n:2]` is a guard on the parity of n.
+    """
+    own = shape(value)
+    if all(isinstance(size, int) for size in own):
+        return None
+    if same_shape(own, sizes):
+        return value
+    if not same_shape(*([size for size in either if not same(size, 1)] for either in (own, sizes))):
+        return None
+    if ones := [axis for axis, size in enumerate(own) if same(size, 1)]:
+        value = call(aten.squeeze.dims, value, ones)
+    for axis in (axis for axis, size in enumerate(sizes) if same(size, 1)):
+        value = call(aten.unsqueeze.default, value, axis)
+    return value
 
 
 @contextlib.contextmanager
