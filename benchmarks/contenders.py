@@ -10,10 +10,12 @@ from unittest import mock
 import torch
 import torch._inductor.config
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._pytree import tree_leaves
 
 import fusewright
 from benchmarks.options import Options
+from benchmarks.timing import time_for_autotuning
 from benchmarks.workloads import Contender, Workload
 
 COMPILERS: dict[str, Callable[[], dict[str, Any]]] = {
@@ -41,6 +43,7 @@ def benchmark_mode() -> Iterator[None]:
         torch._inductor.config.patch(autotune_local_cache=False),
         # Otherwise a pass that failed would only warn, and stock Inductor would be timed under our name.
         mock.patch.dict(os.environ, FUSEWRIGHT_STRICT="1"),
+        mock.patch.object(benchmarker, "benchmark_gpu", time_for_autotuning),
     ):
         yield
 

@@ -10,6 +10,8 @@ import torch
 Call = Callable[[], Any]
 Samples = dict[str, list[float]]
 
+FLUSHED_BYTES, SLEEP_CYCLES = 2**27, 10**7
+
 
 def take_turns(names: Sequence[str], rounds: int) -> Iterator[str]:
     """Every name once a round, each round starting one name later."""
@@ -24,20 +26,40 @@ def summarise(microseconds: Sequence[float]) -> dict[str, float]:
     return {"us": median, "spread": (high - low) / median}
 
 
-def time_replays(batches: Mapping[str, Sequence[Call]], rounds: int) -> Samples:
-    """Device microseconds a call, from replays of one CUDA graph that holds a contender's whole batch."""
-    graphs = {name: _capture(calls) for name, calls in batches.items()}
+def time_replays(batches: Mapping[str, Sequence[Call]], rounds: int, captures: int = 1) -> Samples:
+    """Device microseconds a call, from replays of a CUDA graph that holds a contender's whole batch."""
     samples: Samples = {name: [] for name in batches}
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for name in take_turns(list(batches), rounds):
-        # The first replay keeps the device busy while the second is launched, which hides the launch's latency.
-        graphs[name].replay()
-        start.record()
-        graphs[name].replay()
-        end.record()
-        end.synchronize()
-        samples[name].append(start.elapsed_time(end) * 1e3 / len(batches[name]))
+    for _ in range(captures):
+        graphs = {name: _capture(calls) for name, calls in batches.items()}
+        for name in take_turns(list(batches), -(-rounds // captures)):
+            # The first replay keeps the device busy while the second is launched, which hides the launch's latency.
+            graphs[name].replay()
+            start.record()
+            graphs[name].replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1e3 / len(batches[name]))
     return samples
+
+
+def time_for_autotuning(call: Call, **_: Any) -> float:
+    """Milliseconds for one of Inductor's candidate kernels, with a cold cache.
+
+    Inductor's own timer includes any wait for a busy host, and then picks tiles that are up to half slower. Here the
+    launches queue up behind a sleeping kernel.
+    """
+    cache = torch.empty(FLUSHED_BYTES, dtype=torch.int8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
+    call()
+    torch.cuda._sleep(SLEEP_CYCLES)
+    for start, end in events:
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return min(start.elapsed_time(end) for start, end in events)
 
 
 def time_on_host(batches: Mapping[str, Sequence[Call]], rounds: int) -> Samples:
@@ -60,8 +82,9 @@ def synchronize() -> None:
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     calls[0]()  # loading a kernel is not allowed during a capture
     graph = torch.cuda.CUDAGraph()
+    outputs = {}  # each call keeps its own until it runs again, or all would share one buffer
     with torch.cuda.graph(graph):
-        # Held to the end, or the allocator would hand every call the same output buffer, hot in the L2 cache.
-        outputs = [call() for call in calls]
-    del outputs  # their memory stays in the graph's private pool
+        for call in calls:
+            outputs.pop(call, None)
+            outputs[call] = call()
     return graph

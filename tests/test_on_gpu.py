@@ -40,7 +40,7 @@ def test_our_kernels_run_in_a_block(name, mode):
 
 @torch.no_grad()
 def test_the_wrapper_launches_the_kernel_and_copies_nothing():
-    x, condition = randn(2, 512, 1024, dtype=torch.bfloat16), randn(2, 1, 6144, dtype=torch.bfloat16)
+    x, condition = randn(2, 512, 2048, dtype=torch.bfloat16), randn(2, 1, 12288, dtype=torch.bfloat16)
 
     def modulated(x, condition):
         return adaln(x, *condition.chunk(6, -1)[:2])

@@ -62,7 +62,7 @@ ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("r
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("minimax-h3", [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), LAST_GATE]),
+        ("minimax-h3", [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), ("residual_gate", "residual_gate")]),
         ("flux", [NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
         ("qwen-image", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
         ("wan", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE]),
@@ -74,8 +74,8 @@ def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
     assert sorted(verdicts(*full_size(BLOCKS[name]))) == sorted(expected)
 
 
-@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama-decode"])
-def test_a_rotation_that_inductor_does_slowly_is_fused(verdicts, name):
+@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "rope-llama-decode"])
+def test_a_query_and_a_key_share_a_launch(verdicts, name):
     assert verdicts(*full_size(CHAINS[name])) == [ROPE, ROPE]
 
 
@@ -91,6 +91,8 @@ WIDE, ROW = (2, 4096, 3072), (2, 1, 3072)
 KEPT = {
     "swiglu": (swiglu, [WIDE, WIDE], "as fast as a copy"),
     "narrow norm": (adaln, [(2, 4096, 768), (2, 1, 768), (2, 1, 768)], "as fast as a copy"),
+    "few rows": (adaln, [(2, 32, 3072), ROW, ROW], "as fast as a copy"),
+    "one plain rotation": (rope, [(4096, 32, 128), (4096, 1, 128), (4096, 1, 128)], "as fast as a copy"),
     "between pointwise ops": (lambda x, a: adaln(x.sin(), a, a).cos(), [WIDE, ROW], "its neighbours"),
     "odd width": (adaln, [(2, 4096, 3001), (2, 1, 3001), (2, 1, 3001)], "unaligned"),
     "one scale a token": (adaln, [WIDE, (2, 4096, 1), ROW], "unaligned"),

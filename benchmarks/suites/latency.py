@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from statistics import geometric_mean
 from typing import Any
 
@@ -23,6 +24,9 @@ ROUNDS = 25
 # A batch of calls, each on its own inputs, moves this much: many times the last-level cache.
 BATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}
 FEWEST_CALLS, MOST_CALLS = 4, 100
+# Smaller cases cannot outgrow the cache, and half in it they would favour whoever works in place. So they reuse a few
+# sets of inputs that stay in it, as they do in a decoder. Their time also varies from one capture to the next.
+CACHED_BYTES, CACHED_SETS, CACHED_CAPTURES = 2**21, 4, 5
 
 
 def measure(builders: Mapping[str, Builder], case: str, names: Sequence[str], options: Options) -> Row:
@@ -30,13 +34,15 @@ def measure(builders: Mapping[str, Builder], case: str, names: Sequence[str], op
     contenders, errors = checked_contenders(workload, names, options)
     traffic = _bytes_moved(workload)
     calls = options.repeats(min(max(math.ceil(BATCH_BYTES[options.device] / traffic), FEWEST_CALLS), MOST_CALLS))
+    sets, captures = (CACHED_SETS, CACHED_CAPTURES) if traffic < CACHED_BYTES else (calls, 1)
 
-    input_sets = [workload.inputs() for _ in range(calls)]
-    batches = {name: [contender.bind(inputs) for inputs in input_sets] for name, contender in contenders.items()}
+    input_sets = [workload.inputs() for _ in range(sets)]
+    bound = {name: [contender.bind(inputs) for inputs in input_sets] for name, contender in contenders.items()}
     if "floor" in names:
-        batches["floor"] = [partial(torch.neg, randn(options, traffic // 2 // DTYPE.itemsize)) for _ in range(calls)]
+        bound["floor"] = [partial(torch.neg, randn(options, traffic // 2 // DTYPE.itemsize)) for _ in range(sets)]
+    batches = {name: list(islice(cycle(own), calls)) for name, own in bound.items()}
 
-    clock = time_replays if options.device == "cuda" else time_on_host
+    clock = partial(time_replays, captures=captures) if options.device == "cuda" else time_on_host
     with torch.compiler.set_stance("fail_on_recompile"):
         samples = clock(batches, options.repeats(ROUNDS))
     results = {name: summarise(times) for name, times in samples.items()}

@@ -28,9 +28,10 @@ EDGE_CHAINS: dict[str, Builder] = {
     "edge-adaln-1024": partial(row_chains.flux, gated=False, tokens=8192, width=1024),
     "edge-adaln-1152": partial(row_chains.flux, gated=False, tokens=8192, width=1152),
     "edge-gate-adaln-1152": partial(row_chains.flux, gated=True, tokens=8192, width=1152),
-    "edge-adaln-short": partial(row_chains.flux, gated=False, tokens=64),
-    "edge-gate-adaln-short": partial(row_chains.flux, gated=True, tokens=64),
+    "edge-adaln-short": partial(row_chains.flux, gated=False, tokens=256),
+    "edge-gate-adaln-short": partial(row_chains.flux, gated=True, tokens=256),
     "edge-gate-adaln-fp32": row_chains.autocast,
+    "edge-gate-adaln-rms-short": partial(row_chains.minimax, gated=True, tokens=256),
     "edge-rope-llama": partial(rope_chains.llama, batch=1, tokens=1024),
 }
 CHAINS = LARGE_CHAINS | DECODE_CHAINS | EDGE_CHAINS

@@ -12,8 +12,8 @@ from benchmarks.workloads import Inputs, Workload, liger
 from benchmarks.workloads.tensors import MINIMAX_MODALITIES, build, modality_indices, randn
 
 
-def minimax(options: Options, gated: bool) -> Workload:
-    tokens, width = options.tokens(16384), options.width(5376)
+def minimax(options: Options, gated: bool, tokens: int = 16384) -> Workload:
+    tokens, width = options.tokens(tokens), options.width(5376)
     norm = build(options, lambda: nn.RMSNorm(width, eps=1e-5))
 
     def modulate(table: Tensor, rows: Tensor, x: Tensor) -> Tensor:

@@ -22,10 +22,10 @@ from fusewright.ops._define import FusedOp
 _BYTES_PER_LAUNCH = 5e6
 _BYTES_PER_PROGRAM = 2500  # a GPU starts programs no faster than this
 _MEASURED = ("sm_90",)
-_MARGIN, _UNMEASURED_MARGIN = 1.03, 1.25
+_MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
+_NORM_ROWS = 256  # with fewer, latency decides and not bytes
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
-_CPU_ELEMENTS = 1 << 16
 
 _AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 _NEIGHBOURS = "Inductor fuses it with its neighbours, which saves more"
@@ -48,16 +48,12 @@ def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings) 
     if around.shares_work:
         return "an intermediate result is used elsewhere, so it would be computed twice"
     if target_of(device_of(call)).device_type == "cpu":
-        return _on_the_cpu(call, provider, around)
+        return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
     if provider.name == "cublas":
         return _as_an_epilogue(call, around)
     if provider.name == "triton":
         return _as_a_kernel(op, call, around)
     return "Inductor would generate much the same code"
-
-
-def _on_the_cpu(call: Any, provider: Provider, around: Surroundings) -> str | None:
-    return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
 
 
 def _as_an_epilogue(call: Any, around: Surroundings) -> str | None:
@@ -98,8 +94,10 @@ def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
     """How many times slower than our kernel Inductor's code moves the bytes, and in how many launches."""
     inputs = _activations(call)
     width = hint(inputs[0].shape[-1])
-    if name in ("adaln", "residual_adaln") and width > _INDUCTOR_HOLDS:
-        return 1.3 if call.norm == "layer" else 1.14, 1
+    if name in ("adaln", "residual_adaln") and width > _INDUCTOR_HOLDS and count(inputs[0].shape[:-1]) >= _NORM_ROWS:
+        return 1.5 if call.norm == "layer" and inputs[0].element_size() == 2 else 1.14, 1
+    if name == "residual_gate" and call.index is not None:
+        return 1.15, 1
     if name not in ("rope", "qk_rope"):
         return 1.0, 1
     if around.is_complex:

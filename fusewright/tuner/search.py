@@ -24,7 +24,8 @@ BANDS = {"M_LEQ_64": 16, "M_LEQ_1024": 512, "any": 8192}  # and the rows that ea
 TILES = [Tile(*values) for values in itertools.product((1, 2, 4, 8), (8, 16, 32, 64))]
 
 _LAUNCHES = 12  # in one timed graph
-_REPLAYS = 9
+_REPLAYS = 5
+_CAPTURES = 3  # some captures of a graph are slower by a third of a microsecond a launch, at every replay
 _ROTATED_BYTES = 256e6  # well past any L2 cache
 
 _log = logging.getLogger("fusewright")
@@ -54,7 +55,8 @@ def _time_tiles(sample: Sample, rows: int) -> list[float]:
     calls += [sample(rows) for _ in range(min(int(_ROTATED_BYTES // size), _LAUNCHES - 1))]
     with ThreadPoolExecutor() as pool:  # the first launch compiles
         list(pool.map(lambda tile: _prepared(calls[0], tile)(), TILES))
-    return [_microseconds([_prepared(call, tile) for call in calls]) for tile in TILES]
+    runs = [[_prepared(call, tile) for call in calls] for tile in TILES]
+    return [min(_microseconds(own) for _ in range(_CAPTURES)) for own in runs]
 
 
 def _prepared(call: tuple[str, dict[str, Any]], tile: Tile) -> Callable[[], None]:
