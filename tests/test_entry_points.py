@@ -107,9 +107,15 @@ def exported(fn, inputs):
     return torch.export.export(module, tuple(inputs))
 
 
+def traced(inputs, mode):
+    # Twice, because rms_norm shows its in-place step only once it is decomposed.
+    decomposed = make_fx(block, tracing_mode=mode)(*inputs)
+    return make_fx(functionalize(decomposed), tracing_mode=mode)(*inputs)
+
+
 TRACERS = {
-    "real": lambda inputs: make_fx(functionalize(block))(*inputs),
-    "symbolic": lambda inputs: make_fx(functionalize(block), tracing_mode="symbolic")(*inputs),
+    "real": lambda inputs: traced(inputs, "real"),
+    "symbolic": lambda inputs: traced(inputs, "symbolic"),
     "export": lambda inputs: exported(block, inputs).graph_module,
     "core ATen": lambda inputs: exported(block, inputs).run_decompositions().graph_module,
 }
@@ -167,8 +173,8 @@ def test_a_bad_setting_is_named(way_in, settings, message):
 def test_a_failure_leaves_the_graph_whole_and_warns_once(monkeypatch):
     apply = rewrite._Editor.apply
 
-    def fail_on_the_last(editor, fusion, provider):
-        apply(editor, fusion, provider)
+    def fail_on_the_last(editor, fusion, *rest):
+        apply(editor, fusion, *rest)
         if fusion.op.name == "residual_gate":
             raise RuntimeError(f"planted on {DEVICE}")
 

@@ -21,6 +21,7 @@ x, scale = torch.randn(2, 3, 8), torch.randn(2, 1, 8)
 BY_NAME = """
 assert "fusewright" not in sys.modules
 torch.testing.assert_close(torch.compile(adaln, backend="fusewright")(x, scale), adaln(x, scale))
+assert "fusewright.kernels.triton" not in sys.modules
 tables = sys.modules["fusewright.kernels.tuning"].loaded_tables()[-1]
 print(json.dumps({"package": sys.modules["fusewright"].__file__, "tables": len(tables)}))
 """
@@ -110,11 +111,6 @@ def test_the_cache_hits_until_a_setting_a_table_or_a_kernel_changes(copy, tmp_pa
 def test_without_triton_the_site_is_kept_and_the_bits_are_stock():
     blocked = "import sys; sys.modules['triton'] = None\n"
     assert python(blocked + ADALN + WITHOUT_TRITON, cwd=CHECKOUT) == [["kept", "Triton is not installed"]]
-
-
-def test_importing_does_not_import_triton():
-    script = "import json, sys, fusewright; print(json.dumps('fusewright.kernels.triton' in sys.modules))"
-    assert python(script, cwd=CHECKOUT) is False
 
 
 def test_the_quickstart():
