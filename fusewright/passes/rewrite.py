@@ -22,13 +22,13 @@ from fusewright.passes.schedule import early_users
 from fusewright.passes.site import Fusion
 from fusewright.passes.values import Expr, Value, aten, call, evaluate, example, is_tensor, op_of, permute, source
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 
 
 def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
-    with facts.tracing(), _undone_on_error(graph):
+    with facts.tracing(), undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
@@ -102,7 +102,7 @@ class _Editor:
 
     def _node(self, value: Expr, args: Sequence[Any]) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
-        node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
+        node.meta = {name: self._at.meta[name] for name in PROVENANCE if name in self._at.meta}
         node.meta["val"] = evaluate(node)
         return node
 
@@ -144,7 +144,7 @@ class _Editor:
 
 
 @contextlib.contextmanager
-def _undone_on_error(graph: Graph) -> Iterator[None]:
+def undone_on_error(graph: Graph) -> Iterator[None]:
     saved = {node: (node.args, node.kwargs, node.meta.copy()) for node in graph.nodes}
     try:
         yield
