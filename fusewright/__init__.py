@@ -6,9 +6,10 @@ The public interface is what `__all__` lists here and in `fusewright.ops`. Every
 from fusewright import _backend, ops
 from fusewright._backend import backend
 from fusewright._explain import explain
+from fusewright._keep_eager import keep_eager
 from fusewright._pass import FusionPass, installed
 from fusewright.report import Report, Site
 
-__all__ = ["FusionPass", "Report", "Site", "backend", "explain", "installed", "ops"]
+__all__ = ["FusionPass", "Report", "Site", "backend", "explain", "installed", "keep_eager", "ops"]
 
 _backend.register_unless_installed()

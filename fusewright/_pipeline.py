@@ -1,4 +1,7 @@
-"""One graph's way through the passes: recognise, merge, choose, rewrite."""
+"""One graph's way through the passes: recognise, merge, choose, rewrite.
+
+Collectives take that way first and alone. Every rank must treat them alike, whatever becomes of the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,33 @@ from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
+from fusewright import _collective_choice
 from fusewright._settings import Settings
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.lowerings import inductor, profit, registry
-from fusewright.passes import adaln, glu, linear_gelu, merge_norm, merge_rope, residual_gate, rope
+from fusewright.passes import (
+    adaln,
+    all_to_all,
+    dual_all_reduce,
+    glu,
+    linear_gelu,
+    merge_norm,
+    merge_rope,
+    residual_gate,
+    rope,
+)
+from fusewright.passes.collective import is_collective
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.neighbours import Neighbours
 from fusewright.passes.region import DeclinedError
-from fusewright.passes.rewrite import rewrite
+from fusewright.passes.rewrite import rewrite, undone_on_error
 from fusewright.passes.site import Fusion, Match, NearMiss
 from fusewright.report import Site, source_of
 
 # The order matters: `a + b * c` is also half of a rotation, and the tail of a norm.
 _RECOGNISERS = (rope.recognise, glu.recognise, adaln.recognise, residual_gate.recognise, linear_gelu.recognise)
 _MERGES = (merge_rope.merge, merge_norm.merge)
+_COLLECTIVE_RECOGNISERS = (dual_all_reduce.recognise, all_to_all.recognise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +48,44 @@ class _Verdict:
 
 
 def run(graph: Graph, settings: Settings) -> list[Site]:
+    in_order = list(graph.nodes)
+    sites = _run_collectives(graph, settings) | _run_arithmetic(graph, settings)
+    return [sites[root] for root in in_order if root in sites]
+
+
+def _run_collectives(graph: Graph, settings: Settings) -> dict[Node, Site]:
+    if not any(map(is_collective, graph.nodes)):
+        return {}
+    facts = GraphFacts(graph)
+    with facts.planning():
+        found = [site for find in _COLLECTIVE_RECOGNISERS for site in find(facts) if site.family in settings.families]
+    sites = {miss.root: _declined(miss) for miss in found if isinstance(miss, NearMiss)}
+    with facts.tracing(), undone_on_error(graph):
+        choices = {site: _collective_choice.choose(site, settings) for site in found if not isinstance(site, NearMiss)}
+        replaced = [node for site, choice in choices.items() if not choice.objection for node in site.rewrite(choice)]
+    for node in sorted(replaced, reverse=True):
+        graph.erase_node(node)
+    for site, choice in choices.items():
+        how = choice.objection, site.family, choice.provider
+        sites[site.root] = Site(site.family, "kept" if choice.objection else "fused", source_of(site.root), *how)
+    return sites
+
+
+def _run_arithmetic(graph: Graph, settings: Settings) -> dict[Node, Site]:
     facts = GraphFacts(graph)
     with facts.planning():
         alone, misses = _recognise(facts, settings)
         merged = [fusion for merge in _MERGES for fusion in merge(list(alone), facts)]
         verdicts = _choose([*merged, *alone.values()], Neighbours(list(alone.values()), facts), settings)
 
-    sites = {miss.root: Site(miss.family, "declined", source_of(miss.root), miss.reason) for miss in misses}
+    sites = {miss.root: _declined(miss) for miss in misses}
     sites |= {match.root: _site(match, verdict) for match, verdict in verdicts.items()}
     chosen = [(v.fusion, v.provider) for v in dict.fromkeys(verdicts.values()) if v.provider and not v.objection]
     for fusion, _ in chosen:
         inductor.register(fusion.op)
     if chosen:
         rewrite(graph, chosen, facts)
-    return [sites[root] for root in sorted(sites, key=facts.position.__getitem__)]
+    return sites
 
 
 def _recognise(facts: GraphFacts, settings: Settings) -> tuple[dict[Match, Fusion], list[NearMiss]]:
@@ -94,6 +134,10 @@ def _judge(fusion: Fusion, neighbours: Neighbours, taken: set[Node], settings: S
         if provider.name != "reference" or settings.provider:
             refused.append(_Verdict(fusion, provider.name, objection))
     return refused[0] if refused else _Verdict(fusion, None, f"no kernel runs on {registry.device_of(call).type}")
+
+
+def _declined(miss: NearMiss) -> Site:
+    return Site(miss.family, "declined", source_of(miss.root), miss.reason)
 
 
 def _site(match: Match, verdict: _Verdict) -> Site:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewright.lowerings.registry import provider_named
 
-FAMILIES = ("rope", "glu", "adaln", "residual_gate", "linear_gelu")
+FAMILIES = ("rope", "glu", "adaln", "residual_gate", "linear_gelu", "dual_all_reduce", "all_to_all")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +17,12 @@ class Settings:
     policy: str = "profitable"
     provider: str | None = None
     codegen: str = "inductor"
+    equal_splits: bool = False
 
     @staticmethod
     def parse(given: dict[str, Any]) -> Settings:
         for name in given:
-            _check("setting", name, ("only", "skip", "policy", "provider", "codegen"))
+            _check("setting", name, ("only", "skip", "policy", "provider", "codegen", "equal_splits"))
         only = FAMILIES if given.get("only") is None else _families("only", given["only"])
         skip = _families("skip", given.get("skip") or ())
         settings = Settings(
@@ -30,6 +31,8 @@ class Settings:
         )
         _check("policy", settings.policy, ("profitable", "always"))
         _check("codegen", settings.codegen, ("inductor", "none"))
+        if not isinstance(settings.equal_splits, bool):
+            raise ValueError(f"equal_splits must be True or False, not {settings.equal_splits!r}")
         if settings.provider is not None:
             provider_named(settings.provider)
         return settings

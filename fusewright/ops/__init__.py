@@ -2,9 +2,14 @@
 
 An op is defined by one PyTorch function: its signature is the schema, and its body is both the fallback and
 the oracle that kernels are tested against. Ops compute in at least float32 and round once.
+
+The collectives take a process group, and their torch ops its name. `Staging` is the dual all-reduce's peer memory.
 """
 
+from fusewright._staging import Staging
 from fusewright.ops._adaln import adaln, residual_adaln
+from fusewright.ops._all_to_all import all_to_all
+from fusewright.ops._dual_all_reduce import dual_all_reduce
 from fusewright.ops._glu import glu
 from fusewright.ops._linear_gelu import linear_gelu
 from fusewright.ops._qk_rope import qk_rope
@@ -12,4 +17,16 @@ from fusewright.ops._residual_gate import residual_gate
 from fusewright.ops._rope import rope
 from fusewright.ops._rotary_embedding import rotary_embedding
 
-__all__ = ["adaln", "glu", "linear_gelu", "qk_rope", "residual_adaln", "residual_gate", "rope", "rotary_embedding"]
+__all__ = [
+    "Staging",
+    "adaln",
+    "all_to_all",
+    "dual_all_reduce",
+    "glu",
+    "linear_gelu",
+    "qk_rope",
+    "residual_adaln",
+    "residual_gate",
+    "rope",
+    "rotary_embedding",
+]

@@ -1,0 +1,21 @@
+"""Teaches Inductor that an op is a collective.
+
+It then keeps the op in source order with torch's own collectives, never drops it, and leaves an asynchronous op's
+buffers alone until its `wait_tensor`.
+"""
+
+import functools
+from typing import Any
+
+from fusewright import _torch
+
+
+@functools.cache
+def register(overload: Any) -> None:
+    with _torch.disable_dispatch_modes():  # this may be what imports Inductor, in the middle of tracing
+        ir, lowering = _torch.ir, _torch.lowering
+
+    @lowering.register_lowering(overload, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        dense = [ir.ExternKernel.require_contiguous(arg) if isinstance(arg, ir.IRNode) else arg for arg in args]
+        return _torch.pytree.tree_map(ir.TensorBox.create, ir._CollectiveKernel.create_out_of_place(overload, *dense))
