@@ -60,6 +60,8 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
             if os.environ.get("FUSEWRIGHT_STRICT", "0") != "0":
                 raise
             _warn_once(f"{type(error).__name__}: {error}")
+            if graph.owning_module is not None:  # its collectives may be rewritten, as they are on the other ranks
+                graph.owning_module.recompile()
             return []
         if graph.owning_module is not None and any(site.outcome == "fused" for site in sites):
             graph.owning_module.recompile()

@@ -65,8 +65,10 @@ def _check(first: Tensor, second: Tensor, dim: int | None) -> None:
         raise ValueError(f"the inputs must be on one device, not {first.device} and {second.device}")
     if dim is None:
         return
-    fits = first.ndim == second.ndim and -first.ndim <= dim < first.ndim
-    if not fits or any(first.shape[a] != second.shape[a] for a in range(first.ndim) if a != dim % first.ndim):
+    left, right = list(first.shape), list(second.shape)
+    if fits := len(left) == len(right) and -len(left) <= dim < len(left):
+        right[dim] = left[dim]
+    if not fits or left != right:
         raise ValueError(f"shapes {list(first.shape)} and {list(second.shape)} cannot be joined along axis {dim}")
 
 
