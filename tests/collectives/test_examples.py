@@ -36,20 +36,32 @@ def gated_norms(report):
     return [node.args[position] for node in calls]
 
 
-@on_ranks(2, 4)
-@pytest.mark.parametrize("route", ["equal_splits", "keep_eager"])
-def test_the_ulysses_block(ranks, route):
-    model, in_graph = ulysses.Block().requires_grad_(False), route == "equal_splits"
-    settings = ALWAYS | {"equal_splits": in_graph}
-    with contextlib.nullcontext() if in_graph else fusewright.keep_eager("all_to_all_single"):
-        report = fusewright.explain(model, **settings)(*ulysses.inputs(7))
-        compiled = torch.compile(model, backend=fusewright.backend(**settings), dynamic=True, fullgraph=in_graph)
-        for tokens in (5, 17):
-            assert_matches(compiled(*ulysses.inputs(tokens)), model(*ulysses.inputs(tokens)))
-        with splits_seen() as splits:
-            compiled(*ulysses.inputs(9))
+ROUTES = {"equal_splits": contextlib.nullcontext, "keep_eager": lambda: fusewright.keep_eager("all_to_all_single")}
 
-    assert splits == [[[], []]] * 2
+
+@on_ranks(2, 4)
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_ulysses_block_equals_eager_and_sends_empty_splits(ranks, route):
+    model, in_graph = ulysses.Block().requires_grad_(False), route == "equal_splits"
+    compiled = torch.compile(model, backend=fusewright.backend(**ALWAYS, equal_splits=in_graph), fullgraph=in_graph)
+    counts = []
+    with ROUTES[route]():
+        for tokens in (7, 5, 17):  # static, then dynamic, then that graph again
+            assert_matches(compiled(*ulysses.inputs(tokens)), model(*ulysses.inputs(tokens)))
+            counts.append(graph_count())
+            with splits_seen() as splits:
+                compiled(*ulysses.inputs(tokens))
+            assert splits == [[[], []]] * 2
+    assert counts[0] < counts[1] == counts[2]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_ulysses_gate_fuses_with_the_norm_after_it(ranks, route):
+    model, in_graph = ulysses.Block().requires_grad_(False), route == "equal_splits"
+    with ROUTES[route]():
+        report = fusewright.explain(model, **ALWAYS, equal_splits=in_graph)(*ulysses.inputs(7))
+
     assert_matches(report.output, model(*ulysses.inputs(7)))
     assert outcomes(report, "all_to_all") == ["fused"] * 2 * in_graph
     assert outcomes(report, "residual_gate") == ["fused"] * 2

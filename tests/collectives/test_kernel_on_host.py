@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from benchmarks import all_reduce
 from benchmarks.stream_ranks import rank_order_sum
 from fusewright.kernels.hip import communicator, runtime
 from tests.collectives.common import assert_same_bits, awkward_values
@@ -74,6 +75,14 @@ def test_two_launches_at_once_are_refused():
                 second.reduce(x, x)
         finally:
             peer.reduce(x, x)
+
+
+@pytest.mark.parametrize("name", all_reduce.CONTENDERS)
+def test_each_contender_of_the_benchmark_is_right_and_stages_once(name):
+    peers, (first, second) = connected(2), torch.randn(2, 2, 1, 8).bfloat16()
+    results = together(lambda rank: all_reduce.CONTENDERS[name](peers[rank], 0, first[rank], second[rank]), 2)
+    assert_same_bits(list(results[0]), [rank_order_sum(first), rank_order_sum(second)])
+    assert not peers[0].buffers[0][:CAPACITY].any()  # the first round uses the second slot alone
 
 
 def source(dtype):
