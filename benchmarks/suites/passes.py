@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
+from torch import fx
+
 import fusewright
 from benchmarks import tables
 from benchmarks.options import Options
@@ -26,8 +28,7 @@ def _time_pass(case: str, layers: int) -> dict[str, float]:
     original = deep_graph(STACKS[case], layers)
     milliseconds = []
     for _ in range(ROUNDS):
-        graph = copy.deepcopy(original.graph)
-        graph.owning_module = original
+        graph = fx.GraphModule(original, copy.deepcopy(original.graph)).graph  # the pass recompiles its module too
         gc.collect()
         start = time.perf_counter()
         fusewright.FusionPass(policy="always")(graph)
@@ -53,4 +54,4 @@ def tabulate(rows: Mapping[str, Row]) -> str:
     return tables.markdown(lines)
 
 
-SUITE = Suite(cases=list(STACKS), measure=measure, tabulate=tabulate, default_contenders=("always",))
+SUITE = Suite(cases=list(STACKS), measure=measure, tabulate=tabulate, default_contenders=("always",), on_host=True)
