@@ -35,7 +35,7 @@ from fusewright.passes.values import (
     source,
 )
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 
 
 def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
@@ -43,7 +43,7 @@ def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFact
     editor = _Editor(graph, facts)
     with facts.planning():
         planned = {fusion: example(fusion.call) for fusion, _ in chosen}
-    with facts.tracing(), _undone_on_error(graph):
+    with facts.tracing(), undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
@@ -122,7 +122,7 @@ class _Editor:
 
     def _node(self, value: Expr, args: Sequence[Any], outputs: Any = None) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
-        node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
+        node.meta = {name: self._at.meta[name] for name in PROVENANCE if name in self._at.meta}
         node.meta["val"] = evaluate(node) if outputs is None else outputs
         return node
 
@@ -187,7 +187,7 @@ def _without_reshaping(value: Value, sizes: Sequence[Size]) -> Value | None:
 
 
 @contextlib.contextmanager
-def _undone_on_error(graph: Graph) -> Iterator[None]:
+def undone_on_error(graph: Graph) -> Iterator[None]:
     saved = {node: (node.args, node.kwargs, node.meta.copy()) for node in graph.nodes}
     try:
         yield
