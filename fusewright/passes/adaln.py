@@ -175,6 +175,8 @@ def _fit(root: Node, polynomial: Polynomial, anchor: Anchor, facts: GraphFacts) 
     shift = next((a for a in outer if a is not bias and scale is not None), None)
     if (weight and (norm.weight or norm.bias)) or (bias and norm.bias) or not all(map(shape, filter(None, inner))):
         return None
+    if scale and (statistic := anchor_at(scale, facts)) and statistic.power is not None:
+        return None  # a norm of a norm
 
     expected = multiply(normed, {monomial(weight): 1.0})
     ((leading, gain),) = expected.items()

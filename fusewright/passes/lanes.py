@@ -38,7 +38,7 @@ class Lanes:
 
     @property
     def is_constant(self) -> bool:
-        return min(self.index) == max(self.index)
+        return self.index.count(self.index[0]) == len(self.index)
 
     def followed_by(self, low: Lanes) -> Lanes:
         index = tuple(high * low.size + own for high, own in zip(self.index, low.index, strict=True))
@@ -173,6 +173,15 @@ class Read:
 
     def view(self, outer_rank: int) -> Value:
         """A planned view `[*outer, lanes]`, with size 1 along whatever the node lacks. `span` must exist."""
+        if outer_rank not in self._views:
+            self._views[outer_rank] = self._view(outer_rank)
+        return self._views[outer_rank]
+
+    @functools.cached_property
+    def _views(self) -> dict[int, Value]:
+        return {}
+
+    def _view(self, outer_rank: int) -> Value:
         assert self.span is not None
         view = values.call(aten.view_as_real.default, self.node) if example(self.node).is_complex() else self.node
         digits: list[Digit] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class Stream:
     bias: Read | None = None
     heads_axis: int | None = None  # if the norm is across heads
 
-    @property
+    @functools.cached_property
     def input(self) -> Value:
         return self.rotation.input(self.x)
 

@@ -35,19 +35,19 @@ from fusewright.passes.values import (
     source,
 )
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 
 
 def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
     with facts.planning():
-        planned = {fusion: example(fusion.call) for fusion, _ in chosen}
-    with facts.tracing(), _undone_on_error(graph):
+        planned = {fusion: (example(fusion.call), fusion.results(fusion.call)) for fusion, _ in chosen}
+    with facts.tracing(), undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
-            editor.apply(fusion, provider, planned[fusion])
+            editor.apply(fusion, provider, *planned[fusion])
         graph.lint()
     editor.erase_what_died()
 
@@ -59,16 +59,15 @@ class _Editor:
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._at: Node
 
-    def apply(self, fusion: Fusion, provider: str, planned: Any) -> None:
+    def apply(self, fusion: Fusion, provider: str, like: Any, planned: Sequence[Value]) -> None:
         region = fusion.region
         self._at = max(region.roots)
-        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, planned)
+        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
         fusion.call.kwargs["provider"] = provider
         with self._graph.inserting_before(self._at):
             self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
             results = [
-                self._laid_out(self._emit(result), root)
-                for result, root in zip(fusion.results, region.roots, strict=True)
+                self._laid_out(self._emit(result), root) for result, root in zip(planned, region.roots, strict=True)
             ]
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
@@ -122,7 +121,7 @@ class _Editor:
 
     def _node(self, value: Expr, args: Sequence[Any], outputs: Any = None) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
-        node.meta = {name: self._at.meta[name] for name in _PROVENANCE if name in self._at.meta}
+        node.meta = {name: self._at.meta[name] for name in PROVENANCE if name in self._at.meta}
         node.meta["val"] = evaluate(node) if outputs is None else outputs
         return node
 
@@ -187,7 +186,7 @@ def _without_reshaping(value: Value, sizes: Sequence[Size]) -> Value | None:
 
 
 @contextlib.contextmanager
-def _undone_on_error(graph: Graph) -> Iterator[None]:
+def undone_on_error(graph: Graph) -> Iterator[None]:
     saved = {node: (node.args, node.kwargs, node.meta.copy()) for node in graph.nodes}
     try:
         yield

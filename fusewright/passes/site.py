@@ -40,7 +40,7 @@ class Fusion:
     matches: Sequence[Match]
     op: FusedOp
     call: Expr
-    results: list[Value]  # one for each root of the region
+    results: Callable[[Expr], list[Value]]  # from the call, a value for each root; planned only if it is chosen
     region: Region
     pinned: frozenset[Any]  # symbols that must keep their hinted values
 
@@ -71,4 +71,4 @@ def fuse(
             raise DeclinedError("the outputs differ in dtype")
     op = OPS[name]
     planned = call(op.overload, *vars(op.bind(**arguments)).values())
-    return Fusion(matches, op, planned, results(planned), region, pinned)
+    return Fusion(matches, op, planned, results, region, pinned)

@@ -19,6 +19,7 @@ from tests.recognition.common import (
     each,
     layer_norm,
     modulate,
+    rms_norm,
     rope,
     rotate_half,
     swiglu,
@@ -150,6 +151,10 @@ def test_a_statistic_of_the_rounded_input_does_not_round_the_input():
         return modulate(x * torch.rsqrt(x.bfloat16().square().mean(-1, True, dtype=x.dtype) + 1e-6), scale, shift)
 
     assert_no_site("adaln", fn, *chain("adaln")[1])
+
+
+def test_the_statistic_of_a_second_norm_is_not_a_scale():
+    assert_no_site("adaln", lambda x: rms_norm(rms_norm(x)), *tensors((B, S, C)))
 
 
 @each("fn, family", ODD_OPERANDS)

@@ -56,7 +56,8 @@ def measure(entry: Entry, dtype: torch.dtype) -> Result | None:
         report = fusewright.explain(model, policy="always", codegen="none")(**kwargs)
         eager = model(**kwargs)
     found = Sites(*(report.counts.get(family, 0) for family in FAMILIES))
-    return Result(entry, found, list(report.sites), len(report.graphs), agree(report.output, eager, TOLERANCES[dtype]))
+    tolerance = max(TOLERANCES[dtype], getattr(entry, "tolerance", 0.0))
+    return Result(entry, found, list(report.sites), len(report.graphs), agree(report.output, eager, tolerance))
 
 
 def agree(output: Any, eager: Any, tolerance: float) -> bool:

@@ -168,7 +168,10 @@ def _longcat_audio(dtype):
     return model, _inputs(dtype, TOKENS, CHANNELS, timestep=_fraction(dtype), encoder_attention_mask=_text_mask())
 
 
-@_entry("kandinsky5", Sites(4, 0, 6, 5), "2x2 matrices, summed and always rounded to bfloat16; a rank-5 last adaLN")
+@_entry(
+    "kandinsky5", Sites(4, 0, 6, 5), "2x2 matrices, summed and always rounded to bfloat16; a rank-5 last adaLN",
+    tolerance=1e-3,  # Inductor drops the round trip through bfloat16 before any pass runs
+)
 def _kandinsky5(dtype):
     model = _diffusers_model(
         "Kandinsky5Transformer3DModel", in_text_dim=TEXT_DIM, in_text_dim2=16, time_dim=16, model_dim=WIDTH,

@@ -10,6 +10,7 @@ from tests.zoo import Entry, Sites
 @dataclasses.dataclass(frozen=True)
 class SweepEntry(Entry):
     miss: str = ""  # why sites go unfound, where the passes decline nothing and so cannot say
+    tolerance: float = 0.0  # where stock torch.compile is itself further from eager than the dtype's bound
 
 
 SWEEP: dict[str, SweepEntry] = {}
