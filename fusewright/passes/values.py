@@ -71,7 +71,7 @@ def layout(value: Any) -> Hashable:
         return value.dtype, value.device, value.is_conj(), *[n if type(n) is int else n.node.expr for n in sizes]
     if isinstance(value, _SYMBOLIC):
         return value.node.expr
-    return type(value), value  # 1, 1.0 and True are equal
+    return type(value).__name__, value  # 1, 1.0 and True are equal
 
 
 @memo.per_node
