@@ -42,12 +42,12 @@ def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFact
     """Replaces each fusion's region with a call to its op, on the named provider."""
     editor = _Editor(graph, facts)
     with facts.planning():
-        planned = {fusion: example(fusion.call) for fusion, _ in chosen}
+        planned = {fusion: (example(fusion.call), fusion.results(fusion.call)) for fusion, _ in chosen}
     with facts.tracing(), undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
         for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
-            editor.apply(fusion, provider, planned[fusion])
+            editor.apply(fusion, provider, *planned[fusion])
         graph.lint()
     editor.erase_what_died()
 
@@ -59,16 +59,15 @@ class _Editor:
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._at: Node
 
-    def apply(self, fusion: Fusion, provider: str, planned: Any) -> None:
+    def apply(self, fusion: Fusion, provider: str, like: Any, planned: Sequence[Value]) -> None:
         region = fusion.region
         self._at = max(region.roots)
-        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, planned)
+        outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
         fusion.call.kwargs["provider"] = provider
         with self._graph.inserting_before(self._at):
             self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
             results = [
-                self._laid_out(self._emit(result), root)
-                for result, root in zip(fusion.results, region.roots, strict=True)
+                self._laid_out(self._emit(result), root) for result, root in zip(planned, region.roots, strict=True)
             ]
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
