@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -15,12 +16,14 @@ from fusewright import _collective_choice
 from fusewright._settings import Settings
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.lowerings import inductor, profit, registry
+from fusewright.ops._define import FusedOp
 from fusewright.passes import (
     adaln,
     all_to_all,
     dual_all_reduce,
     glu,
     linear_gelu,
+    memo,
     merge_norm,
     merge_rope,
     residual_gate,
@@ -32,6 +35,7 @@ from fusewright.passes.neighbours import Neighbours
 from fusewright.passes.region import DeclinedError
 from fusewright.passes.rewrite import rewrite, undone_on_error
 from fusewright.passes.site import Fusion, Match, NearMiss
+from fusewright.passes.values import layout
 from fusewright.report import Site, source_of
 
 # The order matters: `a + b * c` is also half of a rotation, and the tail of a norm.
@@ -119,21 +123,31 @@ def _choose(widest_first: Iterable[Fusion], neighbours: Neighbours, settings: Se
 
 
 def _judge(fusion: Fusion, neighbours: Neighbours, taken: set[Node], settings: Settings) -> _Verdict:
-    op, call = fusion.op, fusion.example_call
+    """Layers repeat, so the providers are asked once about each kind of call."""
     around = neighbours.around(fusion, taken) if settings.policy == "profitable" else None
-    refused = []
-    for provider in registry.candidates(op, call, settings.provider):
+    known, kind = memo.table(_judge), (fusion.op, layout(fusion.call.args), around)
+    if kind not in known:
+        known[kind] = _ask_providers(fusion.op, fusion.example_call, around, settings.provider)
+    return _Verdict(fusion, *known[kind])
+
+
+def _ask_providers(
+    op: FusedOp, call: Any, around: profit.Surroundings | None, forced: str | None
+) -> tuple[str | None, str | None]:
+    """The first provider that takes the call, or else the first objection and whom it concerns."""
+    refused: list[tuple[str | None, str]] = []
+    for provider in registry.candidates(op, call, forced):
         try:
             provider.prepare(op, call)
         except UnsupportedError as error:
-            refused.append(_Verdict(fusion, None, str(error)))
+            refused.append((None, str(error)))
             continue
         objection = profit.objection(op, call, provider, around) if around else None
         if objection is None:
-            return _Verdict(fusion, provider.name)
-        if provider.name != "reference" or settings.provider:
-            refused.append(_Verdict(fusion, provider.name, objection))
-    return refused[0] if refused else _Verdict(fusion, None, f"no kernel runs on {registry.device_of(call).type}")
+            return provider.name, None
+        if provider.name != "reference" or forced:
+            refused.append((provider.name, objection))
+    return refused[0] if refused else (None, f"no kernel runs on {registry.device_of(call).type}")
 
 
 def _declined(miss: NearMiss) -> Site:

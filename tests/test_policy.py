@@ -13,6 +13,7 @@ import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
+from benchmarks.workloads.serving import SERVING
 from fusewright.kernels.targets import Target
 from fusewright.lowerings import triton
 from tests.recognition.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu
@@ -31,12 +32,12 @@ def verdicts(monkeypatch):
         raise InterruptedError
 
     @torch.no_grad()
-    def explain(function, *inputs, architecture="sm_90"):
+    def explain(function, *inputs, architecture="sm_90", dynamic=False):
         for name, module in list(sys.modules.items()):
             if name.startswith("fusewright.") and hasattr(module, "target_of"):
                 monkeypatch.setattr(module, "target_of", lambda _: Target("nvidia", "cuda", architecture))
         with pytest.raises(Exception, match="InterruptedError"):
-            torch.compile(function, options={"post_grad_custom_pre_pass": decide_and_stop})(*inputs)
+            torch.compile(function, dynamic=dynamic, options={"post_grad_custom_pre_pass": decide_and_stop})(*inputs)
         return [(site.family, site.reason or site.op) for site in sites]
 
     monkeypatch.setattr(triton.TritonProvider, "prepare", lambda _, op, call: triton.plan(op, call, op.allocate(call)))
@@ -74,9 +75,14 @@ def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
     assert sorted(verdicts(*full_size(BLOCKS[name]))) == sorted(expected)
 
 
-@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "rope-llama-decode"])
-def test_a_query_and_a_key_share_a_launch(verdicts, name):
-    assert verdicts(*full_size(CHAINS[name])) == [ROPE, ROPE]
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "tp1-64", "tp4-4"])
+def test_a_query_and_a_key_share_a_launch(verdicts, name, dynamic):
+    assert verdicts(*full_size((CHAINS | SERVING)[name]), dynamic=dynamic) == [ROPE, ROPE]
+
+
+def test_asking_for_a_size_is_not_another_use(verdicts):
+    assert verdicts(*full_size(BLOCKS["flux"]), dynamic=True).count(ROPE) == 2
 
 
 def gelu(x, weight, bias):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._sizes import Size, hint, is_data_dependent, pin, same
+from fusewright._sizes import Size, hint, is_data_dependent, pin, same, unknowns
 
 OUTER_AXES = 3  # kernels address a row by this many coordinates
 VECTOR = 8  # elements in one 16-byte access to a 16-bit tensor
@@ -35,6 +35,7 @@ class Launch:
     num_warps: int
     arguments: dict[str, Any]
     writes: tuple[str, ...]
+    literal_sizes: bool = True  # whether it gains from being compiled for exactly these sizes
 
 
 def strides_over(shape: Sequence[Size], operand: Tensor | None) -> list[Size]:
@@ -95,7 +96,7 @@ def constant(size: Size) -> int:
     if is_data_dependent(size):
         raise UnsupportedError("the width depends on the data")
     if isinstance(size, torch.SymInt):
-        pin(size.node.expr.free_symbols, size.node.shape_env)
+        pin(unknowns(size), size.node.shape_env)
     return hint(size)
 
 

@@ -16,9 +16,14 @@ from typing import Any
 _INT32_MAX = 2**31 - 1
 
 
-def specialised(kernel: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def specialised(kernel: Any, arguments: Mapping[str, Any], literal_sizes: bool = True) -> tuple[Any, dict[str, Any]]:
     """A Triton function that calls `kernel`, and the arguments that are left for it to take."""
-    variable = {name: value for name, value in arguments.items() if not _is_literal(value)}
+    kept = () if literal_sizes else [p.name for p in kernel.params if not p.is_constexpr]
+    variable = {
+        name: value
+        for name, value in arguments.items()
+        if not _is_literal(value) or (name in kept and isinstance(value, int))
+    }
     passed = ", ".join(name if name in variable else _spelled(arguments[name]) for name in kernel.arg_names)
     parameters = ", ".join(name for name in kernel.arg_names if name in variable)
     return _defined(kernel, f"({parameters}):\n    {kernel.__name__}({passed})\n"), variable

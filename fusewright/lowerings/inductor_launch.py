@@ -12,10 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 
 from fusewright import _torch
-from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
+from fusewright._sizes import hint
+from fusewright.kernels.launch import VECTOR, Launch, Pointer, UnsupportedError
 from fusewright.kernels.specialise import specialised
 
 
@@ -48,8 +50,22 @@ def fake_like(box: Any) -> torch.Tensor:
 
 def _in_memory(box: Any) -> Any:
     realized = _torch.ir.ExternKernel.realize_input(box)
-    _torch.ir.as_storage_and_layout(realized, freeze=True)
+    storage, layout = _torch.ir.as_storage_and_layout(realized, freeze=True)
+    if layout.offset != 0 and (offset := _visibly_aligned(layout.offset, fake_like(realized))) != layout.offset:
+        layout = _torch.ir.FixedLayout(layout.device, layout.dtype, layout.size, layout.stride, offset)
+        realized = _torch.ir.ReinterpretView(data=storage, layout=layout)
     return _torch.ir.TensorBox(realized)
+
+
+def _visibly_aligned(offset: Any, tensor: torch.Tensor) -> Any:
+    """Guards on a symbolic offset being whole vectors, and spells it so. Otherwise every access would be scalar."""
+    if not getattr(offset, "free_symbols", None) or offset % VECTOR == 0:
+        return offset
+    if not tensor.is_floating_point() or any(hint(stride) % VECTOR for stride in tensor.stride()[:-1]):
+        return offset  # it may count tokens, and then the guard would depend on the length
+    if not _torch.V.graph.sizevars.guard_or_false(sympy.Eq(_torch.sympy_functions.Mod(offset, VECTOR), 0)):
+        return offset
+    return VECTOR * _torch.sympy_functions.FloorDiv(offset, VECTOR)
 
 
 def _empty_like(example: torch.Tensor) -> Any:
@@ -60,7 +76,7 @@ def _empty_like(example: torch.Tensor) -> Any:
 def _to_ir(value: Any, boxes: dict[int, Any]) -> Any:
     if isinstance(value, Pointer):
         box, offset = boxes[id(value.tensor)], _to_ir(value.offset, boxes)
-        return box if offset == 0 else _torch.lowering.as_strided(box, [1], [1], offset)
+        return box if offset == 0 else _torch.lowering.as_strided(box, [1], [1], _visibly_aligned(offset, value.tensor))
     if isinstance(value, torch.Tensor):
         return boxes[id(value)]
     if isinstance(value, torch.SymInt):
@@ -71,7 +87,7 @@ def _to_ir(value: Any, boxes: dict[int, Any]) -> Any:
 def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
     node_type, wrap = _torch.ir.UserDefinedTritonKernel, _torch.triton_kernel_wrap
     newer = {"launch_kwargs": ()} if "launch_kwargs" in inspect.signature(node_type.__init__).parameters else {}
-    kernel, arguments = specialised(launch.kernel, arguments)
+    kernel, arguments = specialised(launch.kernel, arguments, launch.literal_sizes)
     with _declared_writes([name for name in launch.writes if name in arguments], arguments):
         node_type(
             kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, launch.num_warps)),

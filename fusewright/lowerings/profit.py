@@ -24,7 +24,7 @@ _BYTES_PER_PROGRAM = 2500  # a GPU starts programs no faster than this
 _MEASURED = ("sm_90",)
 _MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
-_NORM_ROWS = 256  # with fewer, latency decides and not bytes
+_NORM_ROWS = {"layer": 256, "rms": 2048}  # with fewer, latency decides and not bytes
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
 
 _AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
@@ -94,7 +94,9 @@ def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
     """How many times slower than our kernel Inductor's code moves the bytes, and in how many launches."""
     inputs = _activations(call)
     width = hint(inputs[0].shape[-1])
-    if name in ("adaln", "residual_adaln") and width > _INDUCTOR_HOLDS and count(inputs[0].shape[:-1]) >= _NORM_ROWS:
+    if name in ("adaln", "residual_adaln"):
+        if width <= _INDUCTOR_HOLDS or count(inputs[0].shape[:-1]) < _NORM_ROWS[call.norm]:
+            return 1.0, 1
         return 1.5 if call.norm == "layer" and inputs[0].element_size() == 2 else 1.14, 1
     if name == "residual_gate" and call.index is not None:
         return 1.15, 1

@@ -119,7 +119,7 @@ class Read:
     def indexed(self, node: Value, axis: int, index: Iterable[int], insert: bool = False, hinted: Any = ()) -> Read:
         """Moves to a node that differs from this one along one axis, or has that axis in addition."""
         size, index = real_shape(node)[axis], tuple(index)
-        if min(index) == max(index) and symbols([size, *hinted]) - self.pinned:
+        if min(index) == max(index) and not all(map(self._is_pinned, symbols([size, *hinted]))):
             raise UntraceableError  # one element of a dynamic axis: that axis is a length, and must stay dynamic
         digits = () if hint(size) == 1 else (Lanes(hint(size), index),)
         return self.at(node, (*self.axes[:axis], digits, *self.axes[axis + (not insert) :]), hinted)
@@ -202,6 +202,9 @@ class Read:
 
     def _ravel(self, digits: Sequence[Lanes]) -> tuple[int, ...]:
         return functools.reduce(Lanes.followed_by, digits).index if digits else (0,) * len(self.lanes)
+
+    def _is_pinned(self, unknown: Any) -> bool:
+        return unknown in self.pinned or unknown.free_symbols <= self.pinned
 
     def _known_equal(self, left: Size, right: Size) -> bool:
         difference = left - right

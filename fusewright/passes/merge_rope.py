@@ -174,7 +174,8 @@ def _paired(chains: Sequence[Chain], roots: set[Node], facts: GraphFacts) -> Ite
 
 
 def _differ_only_in_heads(query: Chain, key: Chain) -> bool:
-    pairs = zip(shape(query.streams[0].input), shape(key.streams[0].input), strict=True)
+    """Their widths are equal already, and pinned, though they may be written in different symbols."""
+    pairs = zip(shape(query.streams[0].input)[:-1], shape(key.streams[0].input)[:-1], strict=True)
     return sum(not same(*sizes) for sizes in pairs) <= 1
 
 

@@ -72,7 +72,7 @@ def region_between(
 
     dying = set(twins)
     for node in reversed(ordered):
-        if node in roots or dying.issuperset(node.users):
+        if node in roots or dying.issuperset(_readers(node)):
             dying.add(node)
 
     stored = [(dtype(root), []) if twins else _stored_as(root, dying, facts) for root in roots]
@@ -86,6 +86,11 @@ def region_between(
         else:
             shared.append(node)
     return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
+
+
+def _readers(node: Node) -> list[Node]:
+    """The users that need a node's values. Inductor computes nothing to answer a question about its size."""
+    return [user for user in node.users if op_of(user) not in (aten.sym_size, aten.sym_numel)]
 
 
 def _check_operands_are_not_written(operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> None:
@@ -125,7 +130,7 @@ def _stored_as(root: Node, dying: set[Node], facts: GraphFacts) -> tuple[torch.d
     """If a root is only ever rounded to one narrower dtype, that dtype and the nodes up to the roundings."""
     ending, casts, pending = [], [], [root]
     while pending:
-        for user in pending.pop().users:
+        for user in _readers(pending.pop()):
             if user in dying:
                 continue
             ending.append(user)

@@ -96,9 +96,9 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
         elif _may_be_root(node, mark) and (match := _match(node, chain, facts)):
             if not mark.rotations:
                 found[node] = match
-            elif isinstance(match, Rotation) and match.pairing.rotary_dim < match.pairing.width:
-                # The same rotation, now with the channels that pass through.
-                found.pop(next(iter(mark.rotations)).root, None)
+            elif isinstance(match, Rotation) and _supersedes(match, mark.rotations, facts):
+                for part in mark.rotations:
+                    found.pop(part.root, None)
                 found[node] = match
             if isinstance(match, Rotation) and node in found:
                 mark = _Mark(mark.products, frozenset({match}))
@@ -140,8 +140,17 @@ def _may_be_root(node: Node, mark: _Mark) -> bool:
         return False
     joins = op_of(node) in kinds.JOINS | kinds.SCATTERS
     if mark.rotations:
-        return joins and len(mark.rotations) == 1
+        return joins and len(mark.rotations) <= 2
     return joins or not kinds.is_move(node) or op_of(node) in kinds.RESHAPES | kinds.COMPLEX_VIEWS | kinds.PERMUTES
+
+
+def _supersedes(whole: Rotation, parts: frozenset[Rotation], facts: GraphFacts) -> bool:
+    """Whether a rotation is the better reading of those that it was joined from."""
+    if len(parts) == 1 and whole.pairing.rotary_dim < whole.pairing.width:
+        return True  # the same rotation, now with the channels that pass through
+    # With two heads, `a * cos - b * sin` by itself also reads as a rotation: of (cos, sin), by a matrix of heads.
+    from_x = between([whole.x.node], [], [whole.root], facts) | {whole.x.node}
+    return {facts.canonical(node) for node in from_x}.isdisjoint(facts.canonical(part.x.node) for part in parts)
 
 
 def _match(root: Node, chain: LinearChain, facts: GraphFacts) -> Rotation | NearMiss | None:

@@ -18,6 +18,8 @@ from torch._inductor.runtime import triton_heuristics
 from triton.backends.compiler import GPUTarget
 
 import fusewright
+from benchmarks.options import Options
+from benchmarks.workloads.serving import SERVING
 from fusewright.lowerings.triton import TritonProvider, plan
 from tests.recognition.common import adaln, cat, interleave, pairs, rms_norm, rope, turn
 
@@ -59,7 +61,9 @@ def empty(*shapes):
     return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
 
 
+serving = SERVING["tp1-16"](Options("cpu"))
 CHAINS = [
+    (serving.function, serving.inputs()),
     (partial_rope, empty((2, 50, 3072), (128,), (50, 1, 96), (50, 1, 96))),
     (joined_streams, empty((2, 9, 6, 128), (2, 50, 6, 128), (59, 1, 64), (59, 1, 64))),
     (gathered_gate, [*empty((2, 50, 1160), (2, 50, 1160), (5, 3480)), torch.zeros(50, dtype=torch.int64)]),

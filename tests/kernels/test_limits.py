@@ -24,7 +24,7 @@ def test_zero_rows(eager, fused, shape):
 
 @each_op
 def test_a_width_of_70000_is_tiled_or_declined_or_left_to_the_reference(eager, fused):
-    report = rewritten(eager, randn(2, 2, 70_000), randn(2, 1, 70_000), randn(2, 2, 70_000))
+    report = rewritten(eager, randn(2, 2, 70_000), randn(2, 2, 70_000), randn(2, 2, 70_000))
     assert report.sites
     assert all(site.outcome == "fused" or site.family == "rope" for site in report.sites)
 

@@ -40,6 +40,7 @@ ROTATIONS = {
     "slices": lambda x, c, s: x * c + cat(-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]) * s,
     "interleaved": lambda x, c, s: x * c + rotate_pairs(x) * s,
     "four products": lambda x, c, s: interleave(*turn(*pairs(x), c[:, ::2], s[:, ::2])),
+    "unbound pairs": lambda x, c, s: interleave(*turn(*x.unflatten(-1, (-1, 2)).unbind(-1), c[:, ::2], s[:, 1::2])),
     "partial": lambda x, c, s: cat(rope(x[..., :8], c[:, :8], s[:, :8]), x[..., 8:]),
 }
 

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+import fusewright
+from benchmarks.options import Options
+from benchmarks.workloads.serving import SERVING
 from tests.recognition.common import (
     BLOCK_OPS,
     BLOCK_SITES,
@@ -29,7 +32,7 @@ from tests.recognition.common import (
     tensors,
     turn,
 )
-from tests.support import DEVICE, rewritten
+from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, rewritten
 
 REDUCTIONS = {torch.ops.aten.mean, torch.ops.aten.sum, torch.ops.aten.var_mean}
 
@@ -221,3 +224,17 @@ def test_a_whole_block(codegen):
     assert report.counts == BLOCK_SITES
     assert {site.outcome for site in report.sites if site.outcome != "declined"} == {"fused"}
     assert codegen == "inductor" or fused_ops(report) == BLOCK_OPS  # Inductor may be given the kernels instead
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_two_key_heads_are_not_taken_for_a_pair(dynamic):
+    workload = SERVING["tp4-4"](Options(DEVICE))
+    inputs = workload.inputs()
+    compiled = torch.compile(workload.function, backend=fusewright.backend(**ALWAYS), dynamic=dynamic)
+    compiled(*inputs)
+
+    with executed_ops() as executed:
+        output = compiled(*inputs)
+
+    assert executed == {"qk_rope": 1}
+    assert_matches(output, workload.function(*inputs))

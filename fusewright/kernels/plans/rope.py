@@ -126,7 +126,9 @@ def _plan(
         "TABLE_ALIGN": launch.alignment([*strides["cos"][:3], *strides["sin"][:3]]),
     }
     programs = math.prod(sizes) * sum(launch.blocks(size, rows * n) for size, n in zip(heads, steps, strict=True))
-    return Launch(fusewright_rope, programs, warps, _complete(arguments), ("q_out", "k_out"))
+    # With literals, ptxas puts a partial rotation's table loads behind the norm, which costs a long launch 7%.
+    literal_sizes = norm is None or pairing["ROTARY"] == pairing["WIDTH"] or steps[0] == 1
+    return Launch(fusewright_rope, programs, warps, _complete(arguments), ("q_out", "k_out"), literal_sizes)
 
 
 def _pairing(sides: Sequence[_Side], call: Any) -> dict[str, Any]:
