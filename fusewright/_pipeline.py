@@ -79,8 +79,10 @@ def _run_arithmetic(graph: Graph, settings: Settings) -> dict[Node, Site]:
     facts = GraphFacts(graph)
     with facts.planning():
         alone, misses = _recognise(facts, settings)
-        merged = [fusion for merge in _MERGES for fusion in merge(list(alone), facts)]
-        verdicts = _choose([*merged, *alone.values()], Neighbours(list(alone.values()), facts), settings)
+        taken: set[Node] = set()  # grows as the merges are drawn, so those that come too late are never planned
+        merged = (fusion for merge in _MERGES for fusion in merge(list(alone), facts, taken))
+        neighbours = Neighbours(list(alone.values()), facts)
+        verdicts = _choose(itertools.chain(merged, alone.values()), taken, neighbours, settings)
 
     sites = {miss.root: _declined(miss) for miss in misses}
     sites |= {match.root: _site(match, verdict) for match, verdict in verdicts.items()}
@@ -106,10 +108,11 @@ def _recognise(facts: GraphFacts, settings: Settings) -> tuple[dict[Match, Fusio
     return alone, [miss for miss in misses if miss.family in settings.families]
 
 
-def _choose(widest_first: Iterable[Fusion], neighbours: Neighbours, settings: Settings) -> dict[Match, _Verdict]:
+def _choose(
+    widest_first: Iterable[Fusion], taken: set[Node], neighbours: Neighbours, settings: Settings
+) -> dict[Match, _Verdict]:
     """Gives each match to the first fusion that is accepted. A match that none takes keeps the first objection."""
     verdicts: dict[Match, _Verdict] = {}
-    taken: set[Node] = set()
     for fusion in widest_first:
         roots = [*fusion.region.roots, *(match.root for match in fusion.matches)]
         if taken.isdisjoint(roots):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 import fusewright
 from benchmarks import tables
@@ -16,7 +16,7 @@ from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.deep_graphs import deep_graph
 
 STACKS = {"qwen3-stack": BLOCKS["qwen3-8b-prefill"], "minimax-h3-stack": BLOCKS["minimax-h3"]}
-ROUNDS = 3
+ROUNDS = 5
 
 
 def measure(case: str, names: Sequence[str], options: Options) -> Row:
@@ -28,7 +28,7 @@ def _time_pass(case: str, layers: int) -> dict[str, float]:
     original = deep_graph(STACKS[case], layers)
     milliseconds = []
     for _ in range(ROUNDS):
-        graph = fx.GraphModule(original, copy.deepcopy(original.graph)).graph  # the pass recompiles its module too
+        graph = _LazyGraphModule(original, copy.deepcopy(original.graph)).graph  # the kind that Inductor hands over
         gc.collect()
         start = time.perf_counter()
         fusewright.FusionPass(policy="always")(graph)

@@ -18,7 +18,7 @@ from fusewright.passes.site import Fusion, Match, fuse
 from fusewright.passes.values import call, shape
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
+def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
     gates = {match.root: match for match in matches if isinstance(match, Residual)}
     roots = {match.root for match in matches}
     # Of the nodes that one plain norm passes through, the last takes in the most.
@@ -31,7 +31,7 @@ def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
             continue
         total = computed(normed.norm.x)
         residual = gates.get(total) or (plain_sum(total) if normed.scale and total not in facts.claimed else None)
-        if residual is not None and same_shape(shape(residual.like), shape(normed.root)):
+        if residual is not None and total not in taken and same_shape(shape(residual.like), shape(normed.root)):
             try:
                 yield _merged(residual, normed, roots, facts)
             except DeclinedError:

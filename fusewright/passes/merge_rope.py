@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -62,17 +62,21 @@ class Chain:
         return self.join_axis, *((s.key, facts.key((s.cos, s.sin))) for s in self.streams)
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts) -> Iterator[Fusion]:
-    """Yields the widest fusions first."""
+def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+    """Yields the widest fusions first, leaving out the roots that are `taken` by then."""
+
+    def left(chains: Iterable[Chain]) -> list[Chain]:
+        return [chain for chain in chains if chain.root not in taken]
+
     rotations = [match for match in matches if isinstance(match, Rotation)]
     roots = {match.root for match in matches}
     alone = {r.root: Chain(r.root, [Stream(r, r.x, r.cos, r.sin)]) for r in rotations}
     wide = {root: _joined_before(chain, facts) or _normed_chain(chain, facts) for root, chain in alone.items()}
     joined = [chain for cat in _cats_after(rotations) if (chain := _joined_after(cat, wide, facts))]
     for chains in (joined, [chain for root, chain in wide.items() if chain is not alone[root]]):
-        yield from _paired(chains, roots, facts)
-        yield from filter(None, (_attempt([chain], roots, facts) for chain in chains))
-    yield from _paired(list(alone.values()), roots, facts)
+        yield from _paired(left(chains), roots, facts)
+        yield from filter(None, (_attempt([chain], roots, facts) for chain in left(chains)))
+    yield from _paired(left(alone.values()), roots, facts)
 
 
 def _normed_chain(chain: Chain, facts: GraphFacts) -> Chain:
