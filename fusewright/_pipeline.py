@@ -5,9 +5,11 @@ Collectives take that way first and alone. Every rank must treat them alike, wha
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -53,8 +55,21 @@ class _Verdict:
 
 def run(graph: Graph, settings: Settings) -> list[Site]:
     in_order = list(graph.nodes)
-    sites = _run_collectives(graph, settings) | _run_arithmetic(graph, settings)
+    with _collector_paused():
+        sites = _run_collectives(graph, settings) | _run_arithmetic(graph, settings)
     return [sites[root] for root in in_order if root in sites]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What the passes allocate lives until they end. On a deep graph, collecting meanwhile adds a fifth in time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _run_collectives(graph: Graph, settings: Settings) -> dict[Node, Site]:

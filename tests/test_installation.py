@@ -80,7 +80,7 @@ def as_git_url(copy):
     return f"git+{copy.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
+@pytest.mark.parametrize("publish", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_the_name_works_with_no_import(publish, copy, tmp_path):
     site = tmp_path / "site"
     pip("install", publish(copy), "--target", str(site), cwd=tmp_path)
@@ -93,6 +93,7 @@ def test_the_name_works_with_no_import(publish, copy, tmp_path):
     assert "fusewright._backend:DEFAULT" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
 
+@pytest.mark.slow
 def test_the_cache_hits_until_a_setting_a_table_or_a_kernel_changes(copy, tmp_path):
     def hits(settings=1):
         return python(ADALN + CACHE_HITS, str(settings), cwd=copy, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache")
@@ -113,6 +114,7 @@ def test_without_triton_the_site_is_kept_and_the_bits_are_stock():
     assert python(blocked + ADALN + WITHOUT_TRITON, cwd=CHECKOUT) == [["kept", "Triton is not installed"]]
 
 
+@pytest.mark.slow
 def test_the_quickstart():
     printed = run(sys.executable, "examples/quickstart.py", cwd=CHECKOUT)
     assert "qk_rope on" in printed

@@ -131,6 +131,7 @@ def test_kept_sites_give_the_bits_of_stock_inductor():
     assert torch.equal(report.output, torch.compile(block)(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_on_the_cpu_a_complex_rotation_is_compiled_in_real_arithmetic(dynamic):

@@ -45,6 +45,7 @@ def test_every_site_is_found(name, dtype):
         assert any(site.outcome == "fused" for site in report.sites)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["minimax_h3", "flux", "llama", "qwen3"])
 def test_through_inductor_on_the_triton_kernels(name):
     assert_all_fused(explained(name, torch.float32, codegen="inductor", provider="triton"), name, "triton")

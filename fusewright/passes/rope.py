@@ -140,15 +140,19 @@ def _may_be_root(node: Node, mark: _Mark) -> bool:
         return False
     joins = op_of(node) in kinds.JOINS | kinds.SCATTERS
     if mark.rotations:
-        return joins and len(mark.rotations) <= 2
+        return joins and (len(mark.rotations) == 1 or _may_be_halves(mark.rotations))
     return joins or not kinds.is_move(node) or op_of(node) in kinds.RESHAPES | kinds.COMPLEX_VIEWS | kinds.PERMUTES
+
+
+def _may_be_halves(parts: frozenset[Rotation]) -> bool:
+    """With two heads, `a * cos - b * sin` by itself reads as a rotation too: of (cos, sin), by a matrix of heads."""
+    return len(parts) == 2 and all(len(shape(part.root)) == part.outer_rank + 2 for part in parts)
 
 
 def _supersedes(whole: Rotation, parts: frozenset[Rotation], facts: GraphFacts) -> bool:
     """Whether a rotation is the better reading of those that it was joined from."""
-    if len(parts) == 1 and whole.pairing.rotary_dim < whole.pairing.width:
-        return True  # the same rotation, now with the channels that pass through
-    # With two heads, `a * cos - b * sin` by itself also reads as a rotation: of (cos, sin), by a matrix of heads.
+    if len(parts) == 1:
+        return whole.pairing.rotary_dim < whole.pairing.width  # the same, now with the channels that pass through
     from_x = between([whole.x.node], [], [whole.root], facts) | {whole.x.node}
     return {facts.canonical(node) for node in from_x}.isdisjoint(facts.canonical(part.x.node) for part in parts)
 

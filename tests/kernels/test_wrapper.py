@@ -9,6 +9,7 @@ from tests.test_installation import CHECKOUT, python
 SCRIPT = "import runpy; runpy.run_module('tests.kernels.compile_wrapper', run_name='__main__')"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
 def test_the_kernels_compile_with_vector_accesses_and_no_float64(shapes):
     launches = python(SCRIPT, shapes, cwd=CHECKOUT, TRITON_INTERPRET=0, CUDA_VISIBLE_DEVICES="")
