@@ -81,7 +81,8 @@ def _product(term: Term, root: Node, facts: GraphFacts) -> tuple[Term, Node] | N
             if op_of(node) in kinds.RESHAPES and _is_full(node, root) and is_float(source(node)):  # a gate per frame
                 node = computed(like := source(node))
             found = terms(node) or []
-            return (found[0], like) if len(found) == 1 and shape(like) and node not in facts.claimed else None
+            is_free = node not in facts.claimed and node not in facts.norms  # a norm ends in `x * rsqrt(...)`
+            return (found[0], like) if len(found) == 1 and shape(like) and is_free else None
     return term, root
 
 

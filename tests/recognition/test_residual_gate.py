@@ -103,3 +103,7 @@ def test_not_a_site(fn):
 def test_a_parameter_of_any_rank_is_a_weight():
     gate = torch.nn.Parameter(randn(1, 1, C))
     assert_no_site("residual_gate", lambda x, y: x + gate.tanh() * y, *tensors((B, S, C), (B, S, C)))
+
+
+def test_a_sum_with_a_weightless_norm_is_no_gate():
+    assert_no_site("residual_gate", lambda x, y: rms_norm(x) + y, *tensors((B, S, C), (B, S, C)))
