@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusewright._sizes import count, same, same_shape
+from fusewright._sizes import count, hint, is_data_dependent, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.activations import (
     Activation,
@@ -25,6 +25,7 @@ from fusewright.passes.activations import (
 from fusewright.passes.arithmetic import computed, expand, is_float, split_offset, stored, terms
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.frame import Frame
+from fusewright.passes.lanes import symbols
 from fusewright.passes.region import between
 from fusewright.passes.site import Fusion, Match, NearMiss, fuse
 from fusewright.passes.values import (
@@ -64,16 +65,22 @@ class Glu(Match):
 
     def fusion(self, facts: GraphFacts) -> Fusion:
         frame = Frame.of(self.root, len(shape(self.root)))
+        gate: Value
         gate, gate_limit = _unclamped(self.gate, lambda low, high: low is None)
         up, arguments = self._up()
         arguments |= {"activation": self.activation.name, "slope": self.activation.slope, "gate_limit": gate_limit}
+        width = shape(self.root)[-1]
+        others = [shape(x)[-1] for x in (gate, up) if _has_shape_of(x, self.root) and not same(shape(x)[-1], width)]
+        if not _has_shape_of(gate, self.root):
+            gate = reshape(gate, shape(self.root))
         return fuse(
             facts,
             "glu",
-            arguments | frame.operands(gate=reshape(gate, shape(self.root)), up=up),
+            arguments | frame.operands(gate=gate, up=up),
             matches=[self],
             activations=[gate, up],
             results=lambda out: [frame.result(out)],
+            pinned=symbols([*others, width]) if others else frozenset(),
         )
 
     def _up(self) -> tuple[Value, dict[str, Any]]:
@@ -166,7 +173,8 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
     """Splits a product into a function of one variable and the rest, for each variable that the anchor may have."""
     for gate in _variables(anchor, facts):
         at_probes = FunctionsOf(gate, facts)
-        if not same(math.prod(shape(gate)), math.prod(shape(root))) or at_probes(anchor) is None:
+        is_full = same(math.prod(shape(gate)), math.prod(shape(root))) or _has_shape_of(gate, root)
+        if not is_full or at_probes(anchor) is None:
             continue
 
         def mixes(used: Node, at_probes: FunctionsOf = at_probes, depth: int = 4) -> bool:
@@ -178,13 +186,13 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
         ((atoms, coefficient),) = expand(root, mixes, facts).items()
         own = [(values, power) for atom, power in atoms if (values := at_probes(atom)) is not None]
         others = [(atom, power) for atom, power in atoms if at_probes(atom) is None]
-        if any(at_probes(atom) and not same_shape(shape(atom), shape(root)) for atom, _ in atoms):
+        if any(at_probes(atom) and not _has_shape_of(atom, root) for atom, _ in atoms):
             continue
         if not own or not all(power == 1 and is_float(atom) for atom, power in others):
             continue
         ups = sorted((atom for atom, _ in others), key=lambda atom: (-count(shape(atom)), facts.position[atom]))
         # x * sigmoid(f(x)) is an activation, not a gated one.
-        if not any(same_shape(shape(up), shape(root)) and not _derives(gate, up, facts) for up in ups):
+        if not any(_has_shape_of(up, root) and not _derives(gate, up, facts) for up in ups):
             continue
         try:
             values = product(coefficient, own)
@@ -194,6 +202,15 @@ def _matches(root: Node, anchor: Node, facts: GraphFacts) -> Iterator[Glu | Near
             yield Glu(root, gate, ups, activation)
         elif looks_like_a_rectifier(values):
             yield NearMiss("glu", root, "the gate's activation is close to none that the op has")
+
+
+def _has_shape_of(operand: Value, root: Node) -> bool:
+    """The widths need only agree in the examples: `x[::2]` and `x[1::2]` have different symbolic ones."""
+    own, whole = shape(operand), shape(root)
+    if same_shape(own, whole):
+        return True
+    is_known = own and len(own) == len(whole) and not any(map(is_data_dependent, (own[-1], whole[-1])))
+    return bool(is_known) and same_shape(own[:-1], whole[:-1]) and hint(own[-1]) == hint(whole[-1])
 
 
 def _variables(anchor: Node, facts: GraphFacts) -> list[Node]:

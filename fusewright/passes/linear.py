@@ -146,6 +146,8 @@ class LinearChain:
             return [[earlier] for earlier in step(read)]
         parts = []
         for term in found:
+            if any(power != 1 and x in self.sources(factor) for factor, power in term.factors):
+                raise UntraceableError  # as a table, it would be this x's alone, and `form` could not tell
             reads = [read.broadcast_from(_multiplier(factor, power, node)) for factor, power in term.factors]
             part = self._x_first(reads, x, term.coefficient)
             parts += _complex_product(part) if dtype(node).is_complex and len(part) > 1 else [part]

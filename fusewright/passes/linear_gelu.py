@@ -50,9 +50,10 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     for matmul in facts.nodes:
         if (linear := _with_bias(matmul)) and (root := _gelu_of(linear[0], facts)):
             inside = between([matmul], [], [root], facts)
-            # Otherwise the matmul would run twice. In training, the backward pass is such a user.
             if all(inside.issuperset(node.users) for node in (inside | {matmul}) - {root}):
                 found.append(LinearGelu(root, matmul, linear[1]))
+            else:  # in training, the backward pass is such a user
+                found.append(NearMiss(LinearGelu.family, root, "the matmul has another use, so it would run twice"))
     return found
 
 
@@ -68,7 +69,7 @@ def _with_bias(matmul: Node) -> tuple[Node, Any] | None:
         while len(product.users) == 1 and op_of(total := next(iter(product.users))) in kinds.RESHAPES:
             product = total
         match terms(total):
-            case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))]:
+            case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))] if same_shape(shape(product), shape(total)):
                 bias = right if left is product else left
     if not is_float(bias):
         return None

@@ -184,3 +184,8 @@ def test_a_length_that_is_a_difference_of_data(fn, extra):
         report = rewritten(windowed, torch.tensor([2, 9]), *inputs)
     assert len(report.graphs) == 1
     assert [site.outcome for site in report.sites] == ["fused"]
+
+
+@each("fn", {"up first": lambda x: x[..., 1::2] * x[..., ::2].sigmoid(), "gate first": lambda x: swiglu(*pairs(x))})
+def test_an_interleaved_glu_of_symbolic_width(fn):
+    assert_dynamic(fn, [tensors((B, length, C)) for length in LENGTHS], {"glu": 1})

@@ -33,6 +33,7 @@ OTHER_FUNCTIONS = {
     "no bias": lambda x, w, b: gelu(F.linear(x, w)),
     "alpha": lambda x, w, b: gelu(torch.addmm(b, x[0], w.T, alpha=2)),
     "bias along the rows": lambda x, w, b: gelu(w @ w.T + b[:, None]),
+    "bias that broadcasts the product": lambda x, w, b: gelu((x @ w.T).unsqueeze(-1) + b),
     "scaled before": lambda x, w, b: gelu(2 * F.linear(x, w, b)),
     "matmul returned too": lambda x, w, b: (y := F.linear(x, w, b), gelu(y)),
     "gate of a glu": lambda x, w, b: gelu(F.linear(x, w, b)) * F.linear(x, w),

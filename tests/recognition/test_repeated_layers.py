@@ -8,7 +8,20 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
-from tests.recognition.common import B, D, H, S, assert_fuses, chain, rope, rotate_half, rotate_pairs, swiglu, tensors
+from tests.recognition.common import (
+    B,
+    D,
+    H,
+    S,
+    assert_fuses,
+    assert_no_site,
+    chain,
+    rope,
+    rotate_half,
+    rotate_pairs,
+    swiglu,
+    tensors,
+)
 from tests.support import assert_matches
 
 
@@ -36,6 +49,13 @@ def test_layers_that_differ_in_one_detail():
         return x
 
     assert_fuses(fn, *tensors((B, H, S, D), (S, D), (S, D)), rope=len(layers))
+
+
+def test_a_divisor_made_from_the_query_is_no_table_for_the_key():
+    def fn(q, k, cos, sin):
+        return [x / x[:, :1] * cos + rotate_half(x) * sin for x in (q, k)]
+
+    assert_no_site("rope", fn, *tensors((B, S, D), (B, S, D), (S, D), (S, D)))
 
 
 def test_each_layer_gets_an_example_of_its_own():
