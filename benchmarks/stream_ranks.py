@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewright.kernels.hip.communicator import THREADS, Communicator, buffer_bytes
 
-TIMEOUT = 20.0  # seconds of wall time, which go on while another process has the GPU
+TIMEOUT = 5.0
 
 
 def rank_order_sum(by_rank: Tensor) -> Tensor:

@@ -115,6 +115,18 @@ def test_a_site_that_would_not_gain_is_kept(verdicts, function, shapes, reason):
     assert all(reason in verdict for _, verdict in found), found
 
 
+@pytest.mark.parametrize(("rows", "op"), [(256, None), (2048, None), (4096, "residual_adaln")])
+def test_a_gathered_gate_stays_with_its_norm(verdicts, rows, op):
+    def function(x, branch, table, index):
+        gate, scale = (part[index] for part in table.chunk(2, -1))
+        x = x + gate * branch
+        return x, rms_norm(x) * (1 + scale)
+
+    found = verdicts(function, *empty((rows, 5376), (rows, 5376), (3, 2 * 5376)), torch.zeros(rows).long())
+
+    assert [verdict if " " not in verdict else None for _, verdict in found] == [op, op]
+
+
 def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):
     assert verdicts(*full_size(CHAINS["rope-llama"]), architecture="sm_80") == [("rope", AT_THE_FLOOR)] * 2
     assert verdicts(*full_size(CHAINS["rope-qwen-image"]), architecture="sm_80") == [ROPE, ROPE]

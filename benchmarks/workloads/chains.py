@@ -31,7 +31,7 @@ EDGE_CHAINS: dict[str, Builder] = {
     "edge-adaln-short": partial(row_chains.flux, gated=False, tokens=256),
     "edge-gate-adaln-short": partial(row_chains.flux, gated=True, tokens=256),
     "edge-gate-adaln-fp32": row_chains.autocast,
-    "edge-gate-adaln-rms-short": partial(row_chains.minimax, gated=True, tokens=2048),
+    "edge-gate-adaln-rms-short": partial(row_chains.minimax, gated=True, tokens=4096),
     "edge-rope-llama": partial(rope_chains.llama, batch=1, tokens=1024),
 }
 CHAINS = LARGE_CHAINS | DECODE_CHAINS | EDGE_CHAINS

@@ -24,7 +24,7 @@ _BYTES_PER_PROGRAM = 2500  # a GPU starts programs no faster than this
 _MEASURED = ("sm_90",)
 _MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
-_NORM_ROWS = {"layer": 256, "rms": 2048}  # with fewer, latency decides and not bytes
+_NORM_ROWS = {"layer": 256, "rms": 4096}  # with fewer, latency decides and not bytes
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
 
 _AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"

@@ -33,12 +33,7 @@ class Neighbours:
                 extra_launches += share
         for root, stored in zip(region.roots, region.dtypes, strict=True):
             users = [user for user in _consumers(root, region.endings) if user not in region.inside]
-            # A residual sum is left out: its later users would read its two inputs instead.
-            if (
-                users
-                and all(map(kinds.is_fusible, users))
-                and not (fusion.op.name == "residual_adaln" and root is region.roots[0])
-            ):
+            if _would_be_fused_onwards(fusion, root, users):
                 extra_bytes += 2 * count(shape(root)) * stored.itemsize
                 extra_launches += 1 / len(region.roots)
         return Surroundings(
@@ -48,6 +43,15 @@ class Neighbours:
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=any(op_of(node) in kinds.SCATTERS for node in region.inside),
         )
+
+
+def _would_be_fused_onwards(fusion: Fusion, root: Node, users: Sequence[Node]) -> bool:
+    fusible = [kinds.is_fusible(user) for user in users]
+    if fusion.op.name == "residual_gate":
+        return any(fusible)  # the norm after it reads the sum for free, whoever else needs it
+    if fusion.op.name == "residual_adaln" and root is fusion.region.roots[0]:
+        return False  # the sum's later users would read its two inputs instead
+    return bool(fusible) and all(fusible)
 
 
 def _bases(call: Expr) -> Iterator[Any]:

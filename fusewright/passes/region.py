@@ -89,7 +89,7 @@ def region_between(
 
 
 def _readers(node: Node) -> list[Node]:
-    """The users that need a node's values. Inductor computes nothing to answer a question about its size."""
+    """The users that need a node's values, and not just its size."""
     return [user for user in node.users if op_of(user) not in (aten.sym_size, aten.sym_numel)]
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusewright import _torch
-from fusewright._sizes import Size, hint, pin, same, same_shape
+from fusewright._sizes import Size, hint, is_data_dependent, pin, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.region import same_layout
@@ -61,6 +61,8 @@ class _Editor:
 
     def apply(self, fusion: Fusion, provider: str, like: Any, planned: Sequence[Value]) -> None:
         region = fusion.region
+        for query in sorted(user for node in region.inside for user in node.users if op_of(user) is aten.sym_size):
+            self._answer(query)
         self._at = max(region.roots)
         outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
         fusion.call.kwargs["provider"] = provider
@@ -92,6 +94,18 @@ class _Editor:
             elif node.op == "call_function" and not node._erased and not kinds.has_effect(node):
                 pending += node.all_input_nodes
                 self._graph.erase_node(node)
+
+    def _answer(self, query: Node) -> None:
+        """Works a size out from the graph's inputs, since asking a node of the chain would keep that node alive."""
+        size = example(query)
+        if isinstance(size, torch.SymInt) and not is_data_dependent(size) and self._can_build(size.node.expr):
+            self._at = query
+            with self._graph.inserting_before(query):
+                if (answer := self._size(size.node.expr)) is not query:
+                    self._replace(query, answer)
+
+    def _can_build(self, size: sympy.Expr) -> bool:
+        return bool(size.free_symbols and size.is_polynomial()) and all(s in self._sizes for s in size.free_symbols)
 
     def _replace(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new)

@@ -11,7 +11,7 @@ import fusewright
 from benchmarks import stream_ranks
 from examples import moe_tail
 from fusewright import ops
-from fusewright.kernels.hip.communicator import BYTE_LIMITS, FORMATS, PACK_BYTES
+from fusewright.kernels.hip.communicator import BYTE_LIMITS, FORMATS, PACK_BYTES, THREADS
 from tests.collectives.common import assert_same_bits, awkward_values, exact_sums, outcomes
 from tests.collectives.world import World, on_ranks
 from tests.support import assert_matches
@@ -24,7 +24,9 @@ DELAY_CYCLES = 50_000  # several times as long as a reduction
 @pytest.mark.parametrize("streams", BYTE_LIMITS)
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_ten_thousand_replayed_sums_are_exact_with_one_rank_late(ranks, streams, dtype):
-    most, per_pack = BYTE_LIMITS[streams] // PACK_BYTES - 1, PACK_BYTES // dtype.itemsize
+    # Blocks that spin on every multiprocessor can keep the late rank from starting, so some stay free.
+    blocks = torch.cuda.get_device_properties().multi_processor_count // streams
+    most, per_pack = min(BYTE_LIMITS[streams] // PACK_BYTES - 1, blocks * THREADS), PACK_BYTES // dtype.itemsize
     packs = [(1, 1), (448, 896), (most - 1, 1), (1, most - 1), *torch.randint(1, most // 2, [CALLS - 4, 2]).tolist()]
     lengths = [n * per_pack for pair in packs for n in pair]
     inputs = torch.empty(streams, sum(lengths), dtype=dtype, device="cuda")

@@ -7,6 +7,10 @@ import torch
 from torch._dynamo.utils import counters
 
 import fusewright
+from benchmarks.options import Options
+from benchmarks.workloads.blocks import BLOCKS
+from fusewright._backend import Backend
+from fusewright._explain import _RecordingPass
 from tests.recognition.common import (
     BLOCK_OPS,
     B,
@@ -21,6 +25,7 @@ from tests.recognition.common import (
     chain,
     each,
     each_family,
+    fused_ops,
     halves,
     interleave,
     pairs,
@@ -28,6 +33,7 @@ from tests.recognition.common import (
     rope,
     rotate_pairs,
     swiglu,
+    targets,
     tensors,
     turn,
 )
@@ -189,3 +195,15 @@ def test_a_length_that_is_a_difference_of_data(fn, extra):
 @each("fn", {"up first": lambda x: x[..., 1::2] * x[..., ::2].sigmoid(), "gate first": lambda x: swiglu(*pairs(x))})
 def test_an_interleaved_glu_of_symbolic_width(fn):
     assert_dynamic(fn, [tensors((B, length, C)) for length in LENGTHS], {"glu": 1})
+
+
+def test_a_question_about_a_size_does_not_keep_the_chain_alive():
+    workload, recorder = BLOCKS["flux"](Options(DEVICE, small=True)), _RecordingPass(**ALWAYS)
+    states, text, *rest, tables = workload.inputs()
+    inputs = states, text[:, :9], *rest, tuple(table[15:] for table in tables)
+
+    output = torch.compile(workload.function, backend=Backend(recorder), dynamic=True)(*inputs)
+
+    assert_matches(output, workload.function(*inputs))
+    assert fused_ops(recorder)["qk_rope"] == 1
+    assert torch.ops.aten.rsqrt.default not in targets(recorder)
