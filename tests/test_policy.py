@@ -147,11 +147,19 @@ def test_kept_sites_give_the_bits_of_stock_inductor():
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_on_the_cpu_a_complex_rotation_is_compiled_in_real_arithmetic(dynamic):
-    workload = CHAINS["rope-qwen-image"](Options("cpu"))
-    inputs = workload.inputs()
+    workload = CHAINS["rope-qwen-image"](Options("cpu", small=True))
+    query, key, turns = workload.inputs()
+    inputs = query[:, :5].clone(), key[:, :5].clone(), turns[:5].clone()
 
     out, (code,) = run_and_get_code(torch.compile(workload.function, backend="fusewright", dynamic=dynamic), *inputs)
 
     assert_matches(out, workload.function(*inputs))
     assert "aten.mul.Tensor(" not in code
     assert "torch.ops.fusewright.qk_rope.default(" not in code
+
+
+@torch.no_grad()
+def test_on_the_cpu_a_complex_rotation_of_middling_size_is_kept():
+    workload = CHAINS["rope-qwen-image"](Options("cpu"))
+    report = fusewright.explain(workload.function, codegen="none")(*workload.inputs())
+    assert [site.reason for site in report.sites] == ["at this size and dtype, the CPU's complex product is faster"] * 2

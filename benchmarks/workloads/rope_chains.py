@@ -115,8 +115,8 @@ def wan(options: Options) -> Workload:
     return Workload(str(qk), chain, lambda: (*qk.draw(), interleaved_tables(options, 1, qk.tokens, 1, HEAD_SIZE)))
 
 
-def qwen_image(options: Options) -> Workload:
-    qk = QueryKey(options, 4096, 24, 24)
+def qwen_image(options: Options, tokens: int = 4096) -> Workload:
+    qk = QueryKey(options, tokens, 24, 24)
 
     def chain(query: Tensor, key: Tensor, turns: Tensor) -> Pair:
         return apply_rotary_emb_qwen(query, turns, use_real=False), apply_rotary_emb_qwen(key, turns, use_real=False)

@@ -26,6 +26,7 @@ _MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
 _NORM_ROWS = {"layer": 256, "rms": 4096}  # with fewer, latency decides and not bytes
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
+_CPU_TINY, _CPU_HUGE = 1 << 13, 1 << 24
 
 _AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 _NEIGHBOURS = "Inductor fuses it with its neighbours, which saves more"
@@ -48,12 +49,23 @@ def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings) 
     if around.shares_work:
         return "an intermediate result is used elsewhere, so it would be computed twice"
     if target_of(device_of(call)).device_type == "cpu":
-        return None if provider.name == "inductor" and around.is_complex else "on the CPU, only complex RoPE gains"
+        return _on_the_cpu(call, provider, around)
     if provider.name == "cublas":
         return _as_an_epilogue(call, around)
     if provider.name == "triton":
         return _as_a_kernel(op, call, around)
     return "Inductor would generate much the same code"
+
+
+def _on_the_cpu(call: Any, provider: Provider, around: Surroundings) -> str | None:
+    if provider.name != "inductor" or not around.is_complex:
+        return "on the CPU, only complex RoPE gains"
+    # Real arithmetic saves calls and float32 copies, but its loop is slower than torch's complex product.
+    inputs = _activations(call)
+    elements = sum(count(x.shape) for x in inputs)
+    if elements <= _CPU_TINY or (elements >= _CPU_HUGE and inputs[0].element_size() == 2):
+        return None
+    return "at this size and dtype, the CPU's complex product is faster"
 
 
 def _as_an_epilogue(call: Any, around: Surroundings) -> str | None:
