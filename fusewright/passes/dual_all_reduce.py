@@ -77,7 +77,7 @@ def _match(reduce: Node, join: Node, facts: GraphFacts) -> DualAllReduce:
     if any(len(shape(x)) != len(shape(join)) for x in source(join)):
         raise DeclinedError("an input is empty")
     before, after = _repetitions(join), _repetitions(reduce)
-    if any(facts.position[join] < write < facts.position[reduce] for write in facts.writes):
+    if facts.has_write_between(join, reduce):
         raise DeclinedError("a tensor is written in place between the join and the all-reduce")
     # The in-place spelling copies the sum over the joined input, which does not read that input.
     if any(user not in before + after and op_of(user) is not aten.sym_size for node in before for user in node.users):

@@ -57,6 +57,9 @@ class GraphFacts:
             return tuple([self.key(item) for item in value])
         return value.node.expr if isinstance(value, torch.SymInt) else repr(value)
 
+    def has_write_between(self, first: Node, last: Node) -> bool:
+        return any(self.position[first] < write < self.position[last] for write in self.writes)
+
     def is_ever_written(self, node: Node) -> bool:
         return bool(self._ever_written) and aliases.storage(node) in self._ever_written
 

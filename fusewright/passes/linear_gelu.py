@@ -29,7 +29,7 @@ class LinearGelu(Match):
     def fusion(self, facts: GraphFacts) -> Fusion:
         x: Any = self.matmul.args[-2]
         weight: Any = self.matmul.args[-1]
-        if any(facts.position[self.matmul] < write < facts.position[self.root] for write in facts.writes):
+        if facts.has_write_between(self.matmul, self.root):
             raise DeclinedError("a tensor is written in place in the middle of the chain")
         fusion = fuse(
             facts,

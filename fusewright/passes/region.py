@@ -63,7 +63,7 @@ def region_between(
 ) -> Region:
     inside = between(inputs, operands, roots, facts)
     ordered = sorted(inside, key=facts.position.__getitem__)
-    if any(facts.position[ordered[0]] < write < facts.position[ordered[-1]] for write in facts.writes):
+    if facts.has_write_between(ordered[0], ordered[-1]):
         raise DeclinedError("a tensor is written in place in the middle of the chain")
     _check_operands_are_not_written(operands, roots, facts)
     twins = {twin: root for root in roots for twin in aliases.twins(root) if twin > root}

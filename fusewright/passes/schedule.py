@@ -28,10 +28,10 @@ def early_users(roots: Sequence[Node], is_early: Callable[[Node], bool], limit: 
 
 def check_can_share_a_launch(fusion: Fusion, other_roots: Collection[Node], facts: GraphFacts) -> None:
     region, position = fusion.region, facts.position
-    first, last = min(map(position.__getitem__, region.inside)), max(map(position.__getitem__, region.roots))
+    first, last = min(region.inside, key=position.__getitem__), max(region.roots, key=position.__getitem__)
     limit = _MAX_MOVED + len(region.inside)
-    early = early_users([*region.roots, *region.twins], lambda node: position[node] < last, limit)
-    if len(early) > limit or any(first < write < last for write in facts.writes):
+    early = early_users([*region.roots, *region.twins], lambda node: position[node] < position[last], limit)
+    if len(early) > limit or facts.has_write_between(first, last):
         raise DeclinedError("the outputs are too far apart")
     if not (early | {*region.roots, *region.twins}).isdisjoint(nodes_in(fusion.call)):
         raise DeclinedError("one output is computed from the other")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusewright.kernels.hip import runtime
+from fusewright.kernels.launch import blocks
 
 NAME = "fusewright::dual_all_reduce"
 PACK_BYTES = 16
@@ -45,12 +46,12 @@ def constants(ranks: int, dtype: torch.dtype, threads: int = THREADS) -> dict[st
 
 def slot_bytes(capacity: int) -> int:
     line = _LINE_PACKS * PACK_BYTES
-    return _ceil_div(capacity, line) * line
+    return blocks(capacity, line) * line
 
 
 def buffer_bytes(capacity: int, threads: int = THREADS) -> int:
     """What each rank must allocate to stage `capacity` bytes."""
-    return 2 * slot_bytes(capacity) + _ceil_div(capacity, threads * PACK_BYTES) * _GATE_BYTES
+    return 2 * slot_bytes(capacity) + blocks(capacity, threads * PACK_BYTES) * _GATE_BYTES
 
 
 class Communicator:
@@ -83,22 +84,18 @@ class Communicator:
             self._call.inputs = first.data_ptr(), second.data_ptr()
             self._call.outputs = outputs[0].data_ptr(), outputs[1].data_ptr()
             self._call.packs = packs
-            self._launch(self._kernels[first.dtype], _ceil_div(sum(packs), self._threads))
+            self._launch(self._kernels[first.dtype], blocks(sum(packs), self._threads))
         return outputs
 
     def _load(self, constants: dict[str, object]) -> Any:
         return runtime.load(runtime.source_of("dual_all_reduce", constants), NAME, self.device)
 
-    def _launch(self, kernel: Any, blocks: int) -> None:
+    def _launch(self, kernel: Any, grid: int) -> None:
         with torch.cuda.device(self.device):
-            kernel(blocks, self._threads, self._call, self._order.current_stream())
+            kernel(grid, self._threads, self._call, self._order.current_stream())
 
 
 def _packed(x: Tensor) -> Tensor:
     """Layout can differ between ranks, so it must never decide whether the kernel runs."""
     fits = x.is_contiguous() and x.data_ptr() % PACK_BYTES == 0
     return x if fits else x.clone(memory_format=torch.contiguous_format)
-
-
-def _ceil_div(size: int, unit: int) -> int:
-    return -(-size // unit)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusewright.kernels.launch import power_of_two_above, power_of_two_below
+from fusewright.kernels.launch import blocks, power_of_two_above, power_of_two_below
 from fusewright.kernels.targets import target_of
 
 VERSION = 1
@@ -44,7 +44,7 @@ class Tile:
         return self.num_warps * WARP * self.elements_per_thread
 
     def warps_for(self, elements: int) -> int:
-        return min(power_of_two_above(-(-elements // (WARP * self.elements_per_thread))), _MAX_WARPS)
+        return min(power_of_two_above(blocks(elements, WARP * self.elements_per_thread)), _MAX_WARPS)
 
     def fit(self, width: int) -> tuple[int, int]:
         """Rows and warps for a program that holds whole rows.
@@ -54,7 +54,7 @@ class Tile:
         """
         warps = self.warps_for(width)
         if warps > self.num_warps:
-            warps = max(self.num_warps, self.warps_for(-(-width // 2)))
+            warps = max(self.num_warps, self.warps_for(blocks(width, 2)))
         return power_of_two_below(warps * WARP * self.elements_per_thread // width), warps
 
 
