@@ -5,13 +5,15 @@ import hashlib
 from pathlib import Path
 
 from fusewright import _staging
+from fusewright._rules import RULES
 from fusewright._settings import Settings
 from fusewright.kernels import tuning
-from fusewright.lowerings.registry import providers
+from fusewright.lowerings.registry import OUTSIDE, providers
 
 
 def cache_key(settings: Settings) -> str:
     fingerprints = [provider.fingerprint() for provider in providers().values()] + _staging.fingerprint()
+    fingerprints += [*OUTSIDE.fingerprint(), *RULES.fingerprint(), *(repr(r.formula) for r in RULES.loaded().values())]
     return hashlib.sha256(repr((_source_digest(), tuning.loaded_tables(), fingerprints, settings)).encode()).hexdigest()
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fusewright import _torch
 from fusewright._groups import group_or_world
+from fusewright.lowerings.registry import providers
 
 _COLLECTIVE = re.compile(r"(all_(gather|reduce|to_all)|barrier|broadcast|gather|reduce|scatter|i?send|i?recv)(_|$)")
 _WHY = (
@@ -26,7 +27,7 @@ class keep_eager(contextlib.AbstractContextManager[None]):
     """A scope in which Dynamo does not trace these collectives, functions or methods, and they run as in eager.
 
     A collective is given by its name in `torch.distributed`. With no arguments, those are marked that `by_backend`
-    lists for the backends of the default process group. A package that brings a backend adds its entry there.
+    lists for the backends of the default process group. Installed providers add their `eager_collectives`.
 
     Dynamo does not notice a change to a method, so mark one before the first compiled call that reaches it.
     """
@@ -38,9 +39,7 @@ class keep_eager(contextlib.AbstractContextManager[None]):
         self._scopes: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        functions = self._functions or [
-            _function_behind(name) for backend in _running_backends() for name in self.by_backend.get(backend, ())
-        ]
+        functions = self._functions or [_function_behind(name) for name in self._needed_by(_running_backends())]
         with contextlib.ExitStack() as scope:
             for function in functions:
                 if not getattr(function, "_torchdynamo_disable", False):
@@ -49,6 +48,10 @@ class keep_eager(contextlib.AbstractContextManager[None]):
 
     def __exit__(self, *_: object) -> None:
         self._scopes.pop().close()
+
+    def _needed_by(self, backends: list[str]) -> list[str]:
+        tables = [self.by_backend, *(provider.eager_collectives for provider in providers().values())]
+        return [name for table in tables for backend in backends for name in table.get(backend, ())]
 
 
 def _running_backends() -> list[str]:

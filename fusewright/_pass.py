@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from fusewright import _pipeline, _torch
+from fusewright import _logs, _pipeline, _torch
 from fusewright._cache_key import cache_key
 from fusewright._settings import Settings
 from fusewright.kernels.tuning import TuningTableError
 from fusewright.report import Site
 
+if TYPE_CHECKING:
+    from fusewright._explain.recorder import Recorder
+
 HOOK = "post_grad_custom_pre_pass"
 
-_log = logging.getLogger("fusewright")
 _warned: set[str] = set()
 
 
@@ -28,6 +29,8 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
 
     Pass it to `torch.compile` as `options={"post_grad_custom_pre_pass": FusionPass()}`, or call it on a graph.
     """
+
+    _recorder: Recorder | None = None  # set while a report is made
 
     def __init__(self, **settings: Any) -> None:
         self._settings = Settings.parse(settings)
@@ -40,7 +43,8 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
         self._run(graph)
 
     def uuid(self) -> str | None:
-        return cache_key(self._settings)
+        # With no key there is no cache hit, which would skip the pass and leave nothing to report.
+        return None if self._recorder else cache_key(self._settings)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -52,8 +56,15 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
         return f"FusionPass({self._settings})"
 
     def _run(self, graph: Graph) -> list[Site]:
+        _logs.before(graph)
+        recorder = self._recorder
+        sites = recorder.record(graph, self._rewrite) if recorder else self._rewrite(graph, _pipeline.Observer())
+        _logs.after(graph, list(sites.values()))
+        return list(sites.values())
+
+    def _rewrite(self, graph: Graph, observer: _pipeline.Observer) -> dict[Node, Site]:
         try:
-            sites = _pipeline.run(graph, self._settings)
+            sites = _pipeline.run(graph, self._settings, observer)
         except TuningTableError:
             raise
         except Exception as error:
@@ -62,14 +73,14 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
             _warn_once(f"{type(error).__name__}: {error}")
             if graph.owning_module is not None:  # its collectives may be rewritten, as they are on the other ranks
                 graph.owning_module.recompile()
-            return []
-        if graph.owning_module is not None and any(site.outcome == "fused" for site in sites):
+            return {}
+        if graph.owning_module is not None and any(site.outcome == "fused" for site in sites.values()):
             graph.owning_module.recompile()
         return sites
 
 
 def _warn_once(cause: str) -> None:
-    _log.debug("a pass failed", exc_info=True)
+    _logs.log.debug("a pass failed", exc_info=True)
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(

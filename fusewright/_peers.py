@@ -59,7 +59,7 @@ def _on_all_ranks(group: Any) -> Iterator[None]:
 
 def _check_device(device: torch.device) -> None:
     target = target_of(device)
-    if target.vendor not in ("amd", "nvidia") or target.architecture == "gfx1250":
+    if not target.runs_dual_all_reduce:
         raise UnsupportedError(f"the kernel does not run on {target.architecture}")
 
 

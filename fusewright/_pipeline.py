@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import gc
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -19,31 +19,15 @@ from fusewright._settings import Settings
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.lowerings import inductor, profit, registry
 from fusewright.ops._define import FusedOp
-from fusewright.passes import (
-    adaln,
-    all_to_all,
-    dual_all_reduce,
-    glu,
-    linear_gelu,
-    memo,
-    merge_norm,
-    merge_rope,
-    residual_gate,
-    rope,
-)
-from fusewright.passes.collective import is_collective
+from fusewright.passes import export_checks, families, memo
+from fusewright.passes.collective import Collective, is_collective
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.neighbours import Neighbours
 from fusewright.passes.region import DeclinedError
 from fusewright.passes.rewrite import rewrite, undone_on_error
 from fusewright.passes.site import Fusion, Match, NearMiss
-from fusewright.passes.values import layout
+from fusewright.passes.values import Value, layout
 from fusewright.report import Site, source_of
-
-# The order matters: `a + b * c` is also half of a rotation, and the tail of a norm.
-_RECOGNISERS = (rope.recognise, glu.recognise, adaln.recognise, residual_gate.recognise, linear_gelu.recognise)
-_MERGES = (merge_rope.merge, merge_norm.merge)
-_COLLECTIVE_RECOGNISERS = (dual_all_reduce.recognise, all_to_all.recognise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +37,34 @@ class _Verdict:
     objection: str | None = None
 
 
-def run(graph: Graph, settings: Settings) -> list[Site]:
+class Observer:
+    """Is told of each step. Only a report listens, so that no other compilation pays for its details."""
+
+    def replacing_collectives(self, facts: GraphFacts) -> None:
+        pass
+
+    def replaced_collective(self, site: Collective, old: Sequence[Node]) -> None:
+        pass
+
+    def chose(
+        self,
+        facts: GraphFacts,
+        alone: Mapping[Match, Fusion],
+        chosen: Sequence[Fusion],
+        around: Callable[[Fusion], profit.Surroundings],
+    ) -> None:
+        """The graph is still as it was."""
+
+    def replaced(self, by: Mapping[Value, Node]) -> None:
+        pass
+
+
+def run(graph: Graph, settings: Settings, observer: Observer) -> dict[Node, Site]:
+    """Returns each site by the last node of its chain, in graph order."""
     in_order = list(graph.nodes)
-    with _collector_paused():
-        sites = _run_collectives(graph, settings) | _run_arithmetic(graph, settings)
-    return [sites[root] for root in in_order if root in sites]
+    with _collector_paused(), export_checks.set_aside(graph):
+        sites = _run_collectives(graph, settings, observer) | _run_arithmetic(graph, settings, observer)
+    return {root: sites[root] for root in in_order if root in sites}
 
 
 @contextlib.contextmanager
@@ -72,17 +79,22 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _run_collectives(graph: Graph, settings: Settings) -> dict[Node, Site]:
+def _run_collectives(graph: Graph, settings: Settings, observer: Observer) -> dict[Node, Site]:
     if not any(map(is_collective, graph.nodes)):
         return {}
     facts = GraphFacts(graph)
     with facts.planning():
-        found = [site for find in _COLLECTIVE_RECOGNISERS for site in find(facts) if site.family in settings.families]
+        found = [
+            site for find in families.COLLECTIVE_RECOGNISERS for site in find(facts) if site.family in settings.families
+        ]
     sites = {miss.root: _declined(miss) for miss in found if isinstance(miss, NearMiss)}
+    observer.replacing_collectives(facts)
     with facts.tracing(), undone_on_error(graph):
         choices = {site: _collective_choice.choose(site, settings) for site in found if not isinstance(site, NearMiss)}
-        replaced = [node for site, choice in choices.items() if not choice.objection for node in site.rewrite(choice)]
-    for node in sorted(replaced, reverse=True):
+        replaced = {site: site.rewrite(choice) for site, choice in choices.items() if not choice.objection}
+    for site, old in replaced.items():
+        observer.replaced_collective(site, old)
+    for node in sorted(itertools.chain(*replaced.values()), reverse=True):
         graph.erase_node(node)
     for site, choice in choices.items():
         how = choice.objection, site.family, choice.provider
@@ -90,29 +102,31 @@ def _run_collectives(graph: Graph, settings: Settings) -> dict[Node, Site]:
     return sites
 
 
-def _run_arithmetic(graph: Graph, settings: Settings) -> dict[Node, Site]:
+def _run_arithmetic(graph: Graph, settings: Settings, observer: Observer) -> dict[Node, Site]:
     facts = GraphFacts(graph)
     with facts.planning():
         alone, misses = _recognise(facts, settings)
         taken: set[Node] = set()  # grows as the merges are drawn, so those that come too late are never planned
-        merged = (fusion for merge in _MERGES for fusion in merge(list(alone), facts, taken))
+        merged = (fusion for merge in families.MERGES for fusion in merge(list(alone), facts, taken))
         neighbours = Neighbours(list(alone.values()), facts)
         verdicts = _choose(itertools.chain(merged, alone.values()), taken, neighbours, settings)
+        chosen = [(v.fusion, v.provider) for v in dict.fromkeys(verdicts.values()) if v.provider and not v.objection]
+        observer.chose(facts, alone, [fusion for fusion, _ in chosen], lambda f: neighbours.around(f, taken))
 
     sites = {miss.root: _declined(miss) for miss in misses}
     sites |= {match.root: _site(match, verdict) for match, verdict in verdicts.items()}
-    chosen = [(v.fusion, v.provider) for v in dict.fromkeys(verdicts.values()) if v.provider and not v.objection]
     for fusion, _ in chosen:
         inductor.register(fusion.op)
     if chosen:
-        rewrite(graph, chosen, facts)
+        calls = [(fusion, registry.as_compiled(name, fusion.example_call)) for fusion, name in chosen]
+        observer.replaced(rewrite(graph, calls, facts))
     return sites
 
 
 def _recognise(facts: GraphFacts, settings: Settings) -> tuple[dict[Match, Fusion], list[NearMiss]]:
     """Every recogniser runs, so that skipping one family does not hand its chains to another."""
     alone, misses = {}, []
-    for found in itertools.chain.from_iterable(recognise(facts) for recognise in _RECOGNISERS):
+    for found in itertools.chain.from_iterable(recognise(facts) for recognise in settings.recognisers):
         if isinstance(found, NearMiss):
             misses.append(found)
         elif found.family in settings.families:
@@ -145,25 +159,25 @@ def _judge(fusion: Fusion, neighbours: Neighbours, taken: set[Node], settings: S
     around = neighbours.around(fusion, taken) if settings.policy == "profitable" else None
     known, kind = memo.table(_judge), (fusion.op, layout(fusion.call.args), around)
     if kind not in known:
-        known[kind] = _ask_providers(fusion.op, fusion.example_call, around, settings.provider)
+        known[kind] = _ask_providers(fusion.op, fusion.example_call, around, settings)
     return _Verdict(fusion, *known[kind])
 
 
 def _ask_providers(
-    op: FusedOp, call: Any, around: profit.Surroundings | None, forced: str | None
+    op: FusedOp, call: Any, around: profit.Surroundings | None, settings: Settings
 ) -> tuple[str | None, str | None]:
     """The first provider that takes the call, or else the first objection and whom it concerns."""
     refused: list[tuple[str | None, str]] = []
-    for provider in registry.candidates(op, call, forced):
+    for provider in registry.candidates(op, call, settings.provider):
         try:
             provider.prepare(op, call)
         except UnsupportedError as error:
             refused.append((None, str(error)))
             continue
-        objection = profit.objection(op, call, provider, around) if around else None
+        objection = profit.objection(op, call, provider, around, settings.codegen) if around else None
         if objection is None:
             return provider.name, None
-        if provider.name != "reference" or forced:
+        if provider.name != "reference" or settings.provider:
             refused.append((provider.name, objection))
     return refused[0] if refused else (None, f"no kernel runs on {registry.device_of(call).type}")
 

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from fusewright._rules import RULES, families
 from fusewright.lowerings.registry import provider_named
-
-FAMILIES = ("rope", "glu", "adaln", "residual_gate", "linear_gelu", "dual_all_reduce", "all_to_all")
+from fusewright.passes import rope
+from fusewright.passes.families import FAMILIES, RECOGNISERS
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    families: tuple[str, ...] = FAMILIES
+    families: tuple[str, ...] = dataclasses.field(default_factory=families)
     policy: str = "profitable"
     provider: str | None = None
     codegen: str = "inductor"
     equal_splits: bool = False
 
+    @property
+    def recognisers(self) -> Sequence[Callable[..., Any]]:
+        """Another package's formula may be part of a rotation, but is more telling than a gate or GLU that it holds."""
+        rules = [rule.recognise for name, rule in RULES.loaded().items() if name in self.families]
+        after_rope = RECOGNISERS.index(rope.recognise) + 1
+        return [*RECOGNISERS[:after_rope], *rules, *RECOGNISERS[after_rope:]]
+
     @staticmethod
     def parse(given: dict[str, Any]) -> Settings:
         for name in given:
             _check("setting", name, ("only", "skip", "policy", "provider", "codegen", "equal_splits"))
-        only = FAMILIES if given.get("only") is None else _families("only", given["only"])
+        only = families() if given.get("only") is None else _families("only", given["only"])
         skip = _families("skip", given.get("skip") or ())
         settings = Settings(
-            tuple(family for family in FAMILIES if family in only and family not in skip),
+            tuple(family for family in families() if family in only and family not in skip),
             **{name: value for name, value in given.items() if name not in ("only", "skip")},
         )
         _check("policy", settings.policy, ("profitable", "always"))
@@ -40,10 +48,12 @@ class Settings:
 
 def _families(setting: str, given: Any) -> list[str]:
     if not isinstance(given, Iterable):
-        raise ValueError(f"{setting} takes a family or several, not {given!r}; choose from {', '.join(FAMILIES)}")
+        raise ValueError(f"{setting} takes a family or several, not {given!r}; choose from {', '.join(families())}")
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
-        _check("family", name, FAMILIES)
+        _check("family", name, families())
+        if setting == "only" and name not in FAMILIES:
+            RULES.check(name)
     return names
 
 

@@ -64,6 +64,11 @@ def same(left: Size, right: Size) -> bool:
     return hint(left) == hint(right) and statically_known_true(left == right)
 
 
+def may_be_within(size: Size, low: int, high: int | None) -> bool:
+    """Whether a size lies between two bounds, inclusive, for some input."""
+    return not (statically_known_true(size < low) or (high is not None and statically_known_true(size > high)))
+
+
 def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
     return len(left) == len(right) and all(map(same, left, right))
 

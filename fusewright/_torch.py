@@ -10,12 +10,19 @@ from typing import Any
 _HOMES = {
     "CompileOptions": "torch:_TorchCompileInductorWrapper",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "DeletedGuards": "torch._dynamo.guards:DeletedGuardManagerWrapper",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "Tracer": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "TracingContext": "torch._guards:TracingContext",
     "V": "torch._inductor.virtualized:V",
     "aot_config": "torch._functorch.config",
+    "cache_entries": "torch._C:_dynamo:eval_frame:_debug_get_cache_entry_list",
+    "cached_backends": "torch._dynamo.eval_frame:cached_backends",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "compile_kernel": "torch.cuda:_compile_kernel",
+    "compiler_config": "torch.compiler.config",
+    "convert_frame": "torch._dynamo.convert_frame",
     "custom_graph_pass": "torch._inductor.custom_graph_pass",
     "dependencies": "torch._inductor.dependencies",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
@@ -31,12 +38,15 @@ _HOMES = {
     "ir": "torch._inductor.ir",
     "lowering": "torch._inductor.lowering",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
+    "pgo": "torch._dynamo.pgo",
     "pytree": "torch.utils._pytree",
     "register_work": "torch._C._distributed_c10d:_register_work",
     "reset_cudagraph_trees": "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
     "resolve_process_group": "torch._C._distributed_c10d:_resolve_process_group",
     "symmetric_memory": "torch.distributed._symmetric_memory",
     "sympy_functions": "torch.utils._sympy.functions",
+    "trace_structured": "torch._logging:trace_structured",
+    "tracing_state": "torch._dynamo.symbolic_convert:tls",
     "triton_kernel_wrap": "torch._higher_order_ops.triton_kernel_wrap",
     "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
 }
@@ -48,3 +58,12 @@ def __getattr__(name: str) -> Any:
     module, *attributes = _HOMES[name].split(":")
     globals()[name] = functools.reduce(getattr, attributes, importlib.import_module(module))
     return globals()[name]
+
+
+def invalidate(entry: Any, tombstone: Any) -> None:
+    """Frees one compilation of a frame in Dynamo's cache, and puts guards that never pass in its place."""
+    guards, frames = entry.guard_manager, __getattr__("eval_frame")
+    if hasattr(frames, "_invalidate_cache_entry"):
+        frames._invalidate_cache_entry(guards, tombstone)
+    else:  # torch 2.11
+        guards.extra_state.invalidate(entry, tombstone)

@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 
-# Both are read when a kernel or a pass is first used, so they are set before any test is imported.
+# These are read when a kernel or a pass is first used, so they are set before any test is imported.
 os.environ["FUSEWRIGHT_STRICT"] = "1"
+os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"  # on a GPU, a timing decides whether a tiny matmul is padded
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -1,6 +1,7 @@
 """The three ways in, their settings, and what happens when a pass fails."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from fusewright.passes import rewrite
-from tests.recognition.common import BLOCK_OPS, BLOCK_SITES, block, block_inputs, chain, fused_ops
+from tests.recognition.common import BLOCK_SITES, block, block_inputs, chain, fused_ops
 from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, rewritten
 
 HOOK = "post_grad_custom_pre_pass"
@@ -125,9 +126,35 @@ TRACERS = {
 def test_the_pass_on_a_graph(trace):
     inputs = block_inputs()
     module = trace(inputs)
-    fusewright.FusionPass(policy="always")(module.graph)
-    assert ops_in(module.graph) == sorted(BLOCK_OPS)
+    fusewright.FusionPass(policy="always", skip="projections")(module.graph)
+    assert ops_in(module.graph) == ["adaln", "glu", "qk_rope", "residual_adaln", "residual_gate"]
     assert_matches(module(*inputs), block(*inputs))
+
+
+def exported_in_half():
+    def upcasting(x, scale, shift):
+        return ADALN(x.float(), scale.float(), shift.float()).to(x.dtype)
+
+    inputs = chain("adaln", dtype=torch.bfloat16)[1]
+    return exported(upcasting, inputs).run_decompositions().graph_module, inputs, upcasting(*inputs)
+
+
+def test_a_fused_graph_keeps_exports_checks_of_its_inputs():
+    module, (x, *others), expected = exported_in_half()
+    fusewright.FusionPass(policy="always")(module.graph)
+    module.graph.lint()
+    assert ops_in(module.graph) == ["adaln"]
+    assert_matches(module(x, *others), (expected,))
+    with pytest.raises(RuntimeError, match="dtype mismatch"):
+        module(x.half(), *others)
+
+
+def test_a_graph_with_nothing_to_fuse_keeps_all_of_exports_checks():
+    module, _, _ = exported_in_half()
+    before = [(node.target, node.kwargs) for node in module.graph.nodes]
+    fusewright.FusionPass(only="rope")(module.graph)
+    assert (torch.ops.aten._assert_tensor_metadata.default, mock.ANY) in before
+    assert [(node.target, node.kwargs) for node in module.graph.nodes] == before
 
 
 def test_the_pass_says_what_a_graph_lacks():
@@ -143,7 +170,7 @@ def test_the_pass_says_what_a_graph_lacks():
     [
         ({"only": "rope"}, ["rope"]),
         ({"only": ["glu", "adaln"], "skip": ("glu",)}, ["adaln"]),
-        ({"skip": {"rope", "adaln"}}, ["glu", "residual_gate"]),
+        ({"skip": {"rope", "adaln", "projections"}}, ["glu", "residual_gate"]),
         ({"only": []}, []),
     ],
 )

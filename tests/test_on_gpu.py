@@ -22,8 +22,11 @@ def kernel_names(function):
     return {event.name for event in profile.events()}
 
 
+KERNELS = {"minimax-h3": ("norm", "rope"), "flux": ("norm", "rope"), "qwen3-0.6b-decode": ("linears", "linear_glu")}
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.parametrize("name", ["minimax-h3", "flux"])
+@pytest.mark.parametrize("name", KERNELS)
 @torch.no_grad()
 def test_our_kernels_run_in_a_block(name, mode):
     workload = BLOCKS[name](Options("cuda"))
@@ -34,7 +37,7 @@ def test_our_kernels_run_in_a_block(name, mode):
 
     names = kernel_names(lambda: compiled(*inputs))
 
-    assert {"fusewright_norm_site", "fusewright_rope_site"} <= {re.sub(r"_\d+$", "", name) for name in names}
+    assert {f"fusewright_{kernel}_site" for kernel in KERNELS[name]} <= {re.sub(r"_\d+$", "", name) for name in names}
     assert any("cudaGraphLaunch" in name for name in names) == (mode == "reduce-overhead")
 
 
@@ -69,6 +72,22 @@ def test_one_dynamic_compile_serves_every_length():
         for length in (17, 300):
             inputs = block_inputs(length)
             assert_matches(compiled(*inputs), hand_written_norm_and_block(*inputs), torch.float16)
+
+
+@torch.no_grad()
+def test_a_block_that_torchao_quantised():
+    quantization = pytest.importorskip("torchao.quantization")
+    workload = BLOCKS["qwen3-8b-prefill"](Options("cuda"))
+    recipe = quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantization.quantize_(workload.function, recipe)
+    inputs = workload.inputs()
+
+    report = fusewright.explain(workload.function)(*inputs)
+
+    assert [site.provider for site in report.sites if (site.family, site.outcome) == ("a8w8", "fused")] == [
+        "triton"
+    ] * 7
+    assert_matches(report.output, workload.function(*inputs))
 
 
 def test_gradients_through_inductor_equal_eagers():

@@ -17,6 +17,7 @@ from benchmarks.workloads.serving import SERVING
 from fusewright.kernels.targets import Target
 from fusewright.lowerings import triton
 from tests.recognition.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu
+from tests.recognition.test_quantize import plain
 from tests.support import DEVICE, assert_matches
 
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the inputs are on the GPU")
@@ -57,6 +58,7 @@ def full_size(builder):
 
 AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 NORM, BOTH, GATE = ("adaln", "adaln"), ("adaln", "residual_adaln"), ("residual_gate", "residual_adaln")
+SIBLINGS = ("projections", "linears")
 ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("residual_gate", AT_THE_FLOOR)
 
 
@@ -64,11 +66,11 @@ ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("r
     ("name", "expected"),
     [
         ("minimax-h3", [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), ("residual_gate", "residual_gate")]),
-        ("flux", [NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
-        ("qwen-image", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2),
+        ("flux", [SIBLINGS, *[NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
+        ("qwen-image", [SIBLINGS, *[NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
         ("wan", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE]),
         ("qwen3-8b-prefill", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
-        ("qwen3-0.6b-decode", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
+        ("qwen3-0.6b-decode", [SIBLINGS, ROPE, ROPE, ("projections", "linear_glu"), ("glu", "linear_glu")]),
     ],
 )
 def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
@@ -76,7 +78,7 @@ def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "tp1-64", "tp4-4"])
+@pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "tp4-4", "tp8-64"])
 def test_a_query_and_a_key_share_a_launch(verdicts, name, dynamic):
     assert verdicts(*full_size((CHAINS | SERVING)[name]), dynamic=dynamic) == [ROPE, ROPE]
 
@@ -87,6 +89,10 @@ def test_asking_for_a_size_is_not_another_use(verdicts):
 
 def gelu(x, weight, bias):
     return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+def siblings(x, first, second):
+    return F.linear(x, first), F.linear(x, second)
 
 
 def normed_pair(q, k, cos):
@@ -104,6 +110,10 @@ KEPT = {
     "one scale a token": (adaln, [WIDE, (2, 4096, 1), ROW], "unaligned"),
     "few channels": (normed_pair, [(65536, 2, 64), (65536, 2, 64), (65536, 1, 64)], "too few channels"),
     "gelu before a cat": (lambda x, w, b: cat(x, gelu(x, w, b)), [WIDE, (512, 3072), (512,)], "its neighbours"),
+    "siblings, deep and narrow": (siblings, [(1, 16384), (64, 16384), (64, 16384)], "deep and narrow"),
+    "siblings, large, of 65 rows": (siblings, [(65, 4096), (4096, 4096), (4096, 4096)], "with over 64 rows"),
+    "siblings, transposed": (lambda x, v, w: (x @ v, x @ w), [(1, 512), (512, 512), (512, 512)], "strided"),
+    "quantising narrow rows": (plain, [(4096, 1024)], "as fast as a copy"),
     "gelu of one row": (gelu, [(1, 3072), (512, 3072), (512,)], "not known to be faster"),
 }
 
@@ -125,6 +135,27 @@ def test_a_gathered_gate_stays_with_its_norm(verdicts, rows, op):
     found = verdicts(function, *empty((rows, 5376), (rows, 5376), (3, 2 * 5376)), torch.zeros(rows).long())
 
     assert [verdict if " " not in verdict else None for _, verdict in found] == [op, op]
+
+
+def test_projections_of_dynamic_rows_need_a_bound(verdicts):
+    x, *weights = empty((16, 1024), (2048, 1024), (2048, 1024))
+    ((_, unbounded),) = verdicts(siblings, x, *weights, dynamic=True)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+    assert "dynamic" in unbounded
+    assert verdicts(siblings, x, *weights) == [SIBLINGS]
+
+
+@pytest.mark.parametrize("rows", [32, 4096])
+def test_an_int8_layer_takes_in_its_norm(verdicts, rows):
+    def layer(x, branch, weight, weight_scale):
+        steps, scale = plain(rms_norm(x := x + branch))
+        return x, (torch._int_mm(steps, weight.T) * scale * weight_scale).bfloat16()
+
+    *states, weight, weight_scale = empty((rows, 4096), (rows, 4096), (512, 4096), (512,))
+
+    found = verdicts(layer, *states, weight.char(), weight_scale)
+
+    assert found == [("quantize", "residual_adaln_int8"), ("a8w8", "a8w8")]
 
 
 def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):

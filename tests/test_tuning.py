@@ -9,8 +9,10 @@ import torch
 import fusewright
 from fusewright import _cli, ops
 from fusewright.kernels import tuning
-from fusewright.kernels.targets import target_of
+from fusewright.kernels.targets import assuming, target_named, target_of
 from fusewright.kernels.tuning import Tile
+from fusewright.lowerings import triton
+from fusewright.ops._define import OPS
 from fusewright.tuner.search import TILES
 from tests.kernels.cases import CASES
 from tests.recognition.common import chain
@@ -73,6 +75,41 @@ def test_a_bad_table_stops_a_compile_rather_than_warning(folder, monkeypatch):
     fn, inputs = chain("adaln")
     with pytest.raises(Exception, match=r"sm_90-adalm\.json: the name must be"):
         fusewright.explain(fn, **ALWAYS, provider="triton")(*inputs)
+
+
+def test_a_table_for_aiter_loads_with_one_warning(tmp_path):
+    tile = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 256, "NUM_KSPLIT": 1, "cache_modifier": None}
+    path = tmp_path / "gfx1100-GEMM-A8W8.json"
+    path.write_text(json.dumps({"M_LEQ_32": tile, "N=4096-K=4096": tile, "any": tile | {"BLOCK_SIZE_M": 64}}))
+
+    with pytest.warns(UserWarning, match="'N=4096-K=4096', 'NUM_KSPLIT', 'cache_modifier'") as caught:
+        table = tuning.read_table(path)
+
+    assert len(caught) == 1
+    assert [table.lookup(rows).block_size_m for rows in (32, 33)] == [16, 64]
+
+
+def test_a_matmul_takes_its_tile_and_amds_options_from_the_table(folder):
+    tile = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 3, "num_warps": 2}
+    options = {"num_stages": 3, "waves_per_eu": 2, "matrix_instr_nonkdim": 16, "kpack": 1}
+    (folder / "gfx1100-GEMM-A8W8.json").write_text(json.dumps({"M_GEQ_1000": tile | options}))
+    op, arguments = CASES["a8w8-many-tiles"](torch.float32)
+    call = OPS["a8w8"].bind(**arguments)
+
+    with assuming(target_named("gfx1100")):
+        (launch,) = triton.plan(OPS["a8w8"], call, op(**arguments, provider="reference"))
+
+    assert (launch.programs, launch.num_warps, launch.options) == (69 * 5, 2, options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"M_LE_8": {}}, "unknown key 'M_LE_8'"), ({"any": {"BLOCK_SIZE_M": 16}}, "'any' must be .* 'BLOCK_SIZE_N'")],
+)
+def test_a_bad_matmul_table_names_the_key(tmp_path, content, message):
+    (file := tmp_path / "gfx942-GEMM-A8W8.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=message):
+        tuning.read_table(file)
 
 
 def test_a_missing_folder_is_named(monkeypatch, tmp_path):

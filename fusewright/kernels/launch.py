@@ -36,6 +36,7 @@ class Launch:
     arguments: dict[str, Any]
     writes: tuple[str, ...]
     literal_sizes: bool = True  # whether it gains from being compiled for exactly these sizes
+    options: Mapping[str, int] = dataclasses.field(default_factory=dict)  # for the compiler, such as num_stages
 
 
 def strides_over(shape: Sequence[Size], operand: Tensor | None) -> list[Size]:
@@ -74,6 +75,11 @@ def coalesce(
         raise UnsupportedError(f"the operands need more than {OUTER_AXES} independent outer axes")
     missing = limit - len(kept)
     return sizes + [1] * missing, {name: [steps[a] for a in kept] + [0] * missing for name, steps in strides.items()}
+
+
+def options(call: Any, names: Sequence[str]) -> dict[str, Any]:
+    """A call's options as a kernel's constants. One that the op lacks is None."""
+    return {name.upper(): getattr(call, name, None) for name in names}
 
 
 def stride_arguments(strides: Mapping[str, Sequence[Size]]) -> dict[str, Size]:

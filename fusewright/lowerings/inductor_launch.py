@@ -90,7 +90,7 @@ def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
     kernel, arguments = specialised(launch.kernel, arguments, launch.literal_sizes)
     with _declared_writes([name for name in launch.writes if name in arguments], arguments):
         node_type(
-            kernel_idx=wrap.kernel_side_table.add_kernel(_with_warps(kernel, launch.num_warps)),
+            kernel_idx=wrap.kernel_side_table.add_kernel(_configured(kernel, launch.num_warps, **launch.options)),
             grid=[(_to_ir(launch.programs, {}), 1, 1)],
             tma_descriptor_metadata={},
             kernel_args=arguments,
@@ -99,11 +99,11 @@ def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _with_warps(kernel: Any, num_warps: int) -> Any:
+def _configured(kernel: Any, num_warps: int, num_stages: int = 1, **options: int) -> Any:
     """Inductor reads launch options only from an autotuner. With one configuration, nothing is tuned."""
     import triton
 
-    return triton.autotune([triton.Config({}, num_warps=num_warps, num_stages=1)], key=[])(kernel)
+    return triton.autotune([triton.Config(options, num_warps=num_warps, num_stages=num_stages)], key=[])(kernel)
 
 
 def _declared_writes(written: list[str], arguments: dict[str, Any]) -> Any:

@@ -6,55 +6,57 @@ constants are rounded down from the measurements in docs/performance.md.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
 
-from fusewright import _torch
 from fusewright._sizes import count, hint
+from fusewright.kernels import tuning
 from fusewright.kernels.launch import VECTOR, Launch
 from fusewright.kernels.targets import target_of
-from fusewright.lowerings import triton
+from fusewright.lowerings import matmul_profit, triton
 from fusewright.lowerings.registry import Provider, device_of
 from fusewright.ops._define import FusedOp
+from fusewright.passes.neighbours import Surroundings
 
 _BYTES_PER_LAUNCH = 5e6
 _BYTES_PER_PROGRAM = 2500  # a GPU starts programs no faster than this
-_MEASURED = ("sm_90",)
 _MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _INDUCTOR_HOLDS = 1024  # a row up to this wide stays in registers; a wider one is read twice
 _NORM_ROWS = {"layer": 256, "rms": 4096}  # with fewer, latency decides and not bytes
-_EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
+_MODELLED: tuple[str, ...] = ("rope", "qk_rope", "adaln", "residual_adaln", "residual_gate", "glu")
+_MODELLED += ("quantize", "adaln_int8", "residual_adaln_int8", "glu_int8")
 _CPU_TINY, _CPU_HUGE = 1 << 13, 1 << 24
 
 _AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 _NEIGHBOURS = "Inductor fuses it with its neighbours, which saves more"
-_UNALIGNED = "its rows are strided or unaligned, and the kernel is fast only with whole vector loads"
 
 
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
-    extra_bytes: float  # to write and read back what Inductor would have kept in registers
-    extra_launches: float
-    shares_work: bool  # part of the chain has another user, so it would be computed twice
-    is_complex: bool
-    scatters: bool
-
-
-def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings) -> str | None:
+def objection(op: FusedOp, call: Any, provider: Provider, around: Surroundings, codegen: str) -> str | None:
     """Why the op should not be used here, or None if it pays."""
     if provider.name == "reference":
         return "the reference is slower than Inductor's code"
     if around.shares_work:
         return "an intermediate result is used elsewhere, so it would be computed twice"
-    if target_of(device_of(call)).device_type == "cpu":
+    if target_of(device_of(call)).device_type == "cpu" and not provider.is_foreign:
         return _on_the_cpu(call, provider, around)
     if provider.name == "cublas":
-        return _as_an_epilogue(call, around)
+        return _NEIGHBOURS if around.extra_bytes else matmul_profit.of_an_epilogue(call)
+    if provider.name == "triton" and op.name in matmul_profit.OPS:
+        return matmul_profit.of_a_kernel(op.name, call)
     if provider.name == "triton":
         return _as_a_kernel(op, call, around)
-    return "Inductor would generate much the same code"
+    return provider.objection(op, call, codegen)
+
+
+def saving(op: FusedOp, call: Any, around: Surroundings) -> tuple[float, float] | None:
+    """The bytes and launches that one kernel saves over Inductor's code, for the report. None if there is no model."""
+    if op.name in (*matmul_profit.OPS, "linear_gelu"):
+        return matmul_profit.saving(op.name, call)
+    if op.name not in _MODELLED:
+        return None
+    slowdown, launches = _stock(op.name, call, around)
+    return _floor(call) * (slowdown - 1) - around.extra_bytes, launches - 1 - around.extra_launches
 
 
 def _on_the_cpu(call: Any, provider: Provider, around: Surroundings) -> str | None:
@@ -68,31 +70,19 @@ def _on_the_cpu(call: Any, provider: Provider, around: Surroundings) -> str | No
     return "at this size and dtype, the CPU's complex product is faster"
 
 
-def _as_an_epilogue(call: Any, around: Surroundings) -> str | None:
-    rows, (columns, depth) = count(call.x.shape[:-1]), map(hint, call.weight.shape)
-    if around.extra_bytes:
-        return _NEIGHBOURS
-    if _torch.inductor_config.max_autotune or _torch.inductor_config.max_autotune_gemm:
-        return "with max-autotune, Inductor can fuse the GELU into a matmul of its own"
-    if columns % VECTOR or depth % VECTOR:
-        return _UNALIGNED
-    if rows < _EPILOGUE_ROWS or depth > _EPILOGUE_DEPTH or not _is_measured(call):
-        return "the epilogue is not known to be faster at this size on this GPU"
-    return None
-
-
 def _as_a_kernel(op: FusedOp, call: Any, around: Surroundings) -> str | None:
     inputs = _activations(call)
-    floor = 2 * sum(count(x.shape) * x.element_size() for x in inputs)
+    floor = _floor(call)
     slowdown, stock_launches = _stock(op.name, call, around)
-    stock = floor * slowdown + stock_launches * _BYTES_PER_LAUNCH
-    affordable = stock / (_MARGIN if _is_measured(call) else _UNMEASURED_MARGIN)
+    # Inductor's passes over a row to quantise it add to the latency of a small launch too.
+    stock = floor * slowdown + stock_launches * _BYTES_PER_LAUNCH * (slowdown if _quantizes(call) else 1)
+    affordable = stock / (_MARGIN if tuning.is_measured(device_of(call)) else _UNMEASURED_MARGIN)
     if floor + _BYTES_PER_LAUNCH > affordable:
         return _AT_THE_FLOOR
 
     launches = triton.plan(op, call, op.allocate(call))
     if not all(map(_is_vectorised, launches)) or not all(map(_has_aligned_rows, inputs)):
-        return _UNALIGNED
+        return matmul_profit.UNALIGNED
     starting = sum(hint(launch.programs) for launch in launches) * _BYTES_PER_PROGRAM
     ours = max(floor, starting) + len(launches) * _BYTES_PER_LAUNCH
     if ours > affordable:
@@ -102,10 +92,25 @@ def _as_a_kernel(op: FusedOp, call: Any, around: Surroundings) -> str | None:
     return None
 
 
+def _floor(call: Any) -> int:
+    """The bytes that must be read and written."""
+    sizes = [count(x.shape) * x.element_size() for x in _activations(call)]
+    written = sizes[:1] if hasattr(call, "up") else list(sizes)
+    if _quantizes(call):
+        written[-1] = count(_activations(call)[0].shape)
+    return sum(sizes) + sum(written)
+
+
+def _quantizes(call: Any) -> bool:
+    return hasattr(call, "divisor")
+
+
 def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
     """How many times slower than our kernel Inductor's code moves the bytes, and in how many launches."""
     inputs = _activations(call)
     width = hint(inputs[0].shape[-1])
+    if _quantizes(call):
+        return 1.0 if width <= _INDUCTOR_HOLDS else 1.18, 1
     if name in ("adaln", "residual_adaln"):
         if width <= _INDUCTOR_HOLDS or count(inputs[0].shape[:-1]) < _NORM_ROWS[call.norm]:
             return 1.0, 1
@@ -124,15 +129,11 @@ def _stock(name: str, call: Any, around: Surroundings) -> tuple[float, int]:
 
 
 def _activations(call: Any) -> list[torch.Tensor]:
-    """The full-size inputs. Each is matched by an output."""
+    """The full-size inputs."""
     named = vars(call)
     if "inputs" in named:
         return list(call.inputs)
-    return [named[name] for name in ("x", "residual", "branch", "up") if name in named]
-
-
-def _is_measured(call: Any) -> bool:
-    return target_of(device_of(call)).architecture in _MEASURED
+    return [named[name] for name in (("gate", "up") if "up" in named else ("x", "residual", "branch")) if name in named]
 
 
 def _is_vectorised(launch: Launch) -> bool:

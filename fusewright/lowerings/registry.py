@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusewright import _torch
+from fusewright._entry_points import EntryPoints
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.kernels.targets import Target, target_of
 
 if TYPE_CHECKING:
     from fusewright.ops._define import FusedOp
 
+_OR_REFERENCE = " or reference"
+
 
 class Provider(abc.ABC):
     """One way to run ops. A `call` holds an op's arguments by name."""
 
     name: str
+    is_foreign = False  # it calls another package, whose speed and limits only it knows
+    eager_collectives: Mapping[str, Collection[str]] = MappingProxyType({})
 
     @abc.abstractmethod
     def serves(self, op: FusedOp, call: Any, target: Target) -> bool:
@@ -36,6 +42,10 @@ class Provider(abc.ABC):
     def lower(self, op: FusedOp, call: Any, outputs: Any) -> Any:
         """Builds the call from Inductor's IR, or returns None to leave it as a call to the op."""
         return None
+
+    def objection(self, op: FusedOp, call: Any, codegen: str) -> str | None:
+        """Why the default policy should leave this call to Inductor, or None if the provider is faster."""
+        return "Inductor would generate much the same code"
 
     def fingerprint(self) -> str:
         """Whatever changes its answers, beyond the package's own files."""
@@ -55,26 +65,51 @@ class ReferenceProvider(Provider):
         return lambda: _torch.pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, op.reference(**vars(call)))
 
 
-@functools.cache
 def providers() -> dict[str, Provider]:
-    """Every provider, the preferred first."""
+    """Every provider, the preferred first. Whoever installs one wants it tried before ours."""
+    return OUTSIDE.loaded() | _built_in()
+
+
+@functools.cache
+def _built_in() -> dict[str, Provider]:
     from fusewright.lowerings.cublas import CublasProvider
     from fusewright.lowerings.inlined import InlinedProvider
     from fusewright.lowerings.triton import TritonProvider
+    from fusewright.lowerings.vendors.infiniops import InfiniOpsProvider
+    from fusewright.lowerings.vendors.mindiesd import MindieProvider
+    from fusewright.lowerings.vendors.torch_npu import TorchNpuProvider
 
-    ranked = TritonProvider(), CublasProvider(), ReferenceProvider(), InlinedProvider()
+    vendors = MindieProvider(), TorchNpuProvider(), InfiniOpsProvider()
+    ranked = TritonProvider(), CublasProvider(), *vendors, ReferenceProvider(), InlinedProvider()
     return {provider.name: provider for provider in ranked}
 
 
+def _adopt(name: str, kind: Any) -> Provider:
+    from fusewright.lowerings.outside import OutsideProvider
+
+    return OutsideProvider(name, kind)
+
+
+OUTSIDE = EntryPoints("provider", lambda: {*_built_in(), "hip"}, _adopt)  # reports call the all-reduce kernel "hip"
+
+
 def provider_named(name: str) -> Provider:
-    if not isinstance(name, str) or name not in providers():
+    provider = providers().get(name.removesuffix(_OR_REFERENCE)) if isinstance(name, str) else None
+    if provider is None:
+        OUTSIDE.check(str(name))
         raise ValueError(f"unknown provider {name!r}; choose from {', '.join(providers())}")
-    return providers()[name]
+    return provider
+
+
+def as_compiled(name: str, call: Any) -> str:
+    """The `provider=` of a call in a graph. Dynamic sizes can outgrow a kernel that took the example's."""
+    is_dynamic = any(isinstance(size, torch.SymInt) for x in tensors_of(call) for size in (*x.shape, *x.stride()))
+    return name + _OR_REFERENCE if is_dynamic and provider_named(name).is_foreign else name
 
 
 def candidates(op: FusedOp, call: Any, forced: str | None) -> list[Provider]:
     if forced is not None:
-        return [provider_named(forced)]
+        return [provider_named(forced), ReferenceProvider()][: 1 + forced.endswith(_OR_REFERENCE)]
     target = target_of(device_of(call))
     return [provider for provider in providers().values() if provider.serves(op, call, target)]
 

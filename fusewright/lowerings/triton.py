@@ -12,7 +12,7 @@ import torch
 
 from fusewright._sizes import hint, same
 from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
-from fusewright.kernels.targets import Target
+from fusewright.kernels.targets import Target, target_of
 from fusewright.lowerings import inductor_launch
 from fusewright.lowerings.registry import Provider, device_of, tensors_of
 from fusewright.ops._define import FusedOp
@@ -27,14 +27,14 @@ class TritonProvider(Provider):
     name = "triton"
 
     def serves(self, op: FusedOp, call: Any, target: Target) -> bool:
-        return target.device_type == "cuda" and op.name != "linear_gelu"
+        return target.runs_triton and op.name != "linear_gelu"
 
     def prepare(self, op: FusedOp, call: Any) -> Callable[[], Any]:
         device = device_of(call)
         if _triton() is None:
             raise UnsupportedError("Triton is not installed")
-        if device.type != "cuda" and not (device.type == "cpu" and _interpreting()):
-            raise UnsupportedError(f"the Triton kernels do not run on {device.type}")
+        if not target_of(device).runs_triton and not (device.type == "cpu" and _interpreting()):
+            raise UnsupportedError(f"the Triton kernels do not run on {target_of(device)}")
         dtypes = [tensor.dtype for tensor in tensors_of(call) if tensor.ndim] + list(vars(call).values())
         if any(dtype is torch.float64 for dtype in dtypes):
             raise UnsupportedError("the Triton kernels compute in float32, and this is float64")
@@ -61,7 +61,7 @@ def plan(op: FusedOp, call: Any, outputs: Any) -> list[Launch]:
 
 @functools.cache
 def _planners() -> dict[str, Callable[[Any, Any], list[Launch]]]:
-    from fusewright.kernels.plans import norm, pointwise, rope
+    from fusewright.kernels.plans import matmul, norm, pointwise, rope
 
     def plan_in_place(_: None, call: Any) -> list[Launch]:
         views = [by_head("query", x, call.positions, call.head_size) for x in (call.query, call.key) if x is not None]
@@ -78,6 +78,13 @@ def _planners() -> dict[str, Callable[[Any, Any], list[Launch]]]:
         "residual_adaln": norm.plan_residual_adaln,
         "glu": pointwise.plan_glu,
         "residual_gate": pointwise.plan_residual_gate,
+        "quantize": norm.plan_quantize,
+        "glu_int8": norm.plan_quantize,
+        "adaln_int8": norm.plan_adaln,
+        "residual_adaln_int8": norm.plan_residual_adaln,
+        "a8w8": matmul.plan_a8w8,
+        "linear_glu": matmul.plan_linear_glu,
+        "linears": matmul.plan_linears,
     }
 
 
@@ -93,14 +100,14 @@ def _interpreting() -> bool:
 
 
 def _run(launches: list[Launch], device: torch.device, outputs: Any) -> Any:
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
         for launch in launches:
             if device.type == "cpu":
                 _check_indices(launch.arguments)
             arguments = {name: _argument(value, device) for name, value in launch.arguments.items()}
             # debug keeps the asserts on gathered rows.
             options = {"num_warps": launch.num_warps, "debug": True, "sanitize_overflow": False}
-            launch.kernel[(launch.programs,)](**arguments, **options)
+            launch.kernel[(launch.programs,)](**arguments, **options, **launch.options)
     return outputs
 
 

@@ -7,25 +7,34 @@ The collectives take a process group, and their torch ops its name. `Staging` is
 """
 
 from fusewright._staging import Staging
+from fusewright.ops._a8w8 import a8w8
 from fusewright.ops._adaln import adaln, residual_adaln
 from fusewright.ops._all_to_all import all_to_all
 from fusewright.ops._dual_all_reduce import dual_all_reduce
 from fusewright.ops._glu import glu
-from fusewright.ops._linear_gelu import linear_gelu
+from fusewright.ops._linear import linear_gelu, linear_glu, linears
 from fusewright.ops._qk_rope import qk_rope
+from fusewright.ops._quantize import adaln_int8, glu_int8, quantize, residual_adaln_int8
 from fusewright.ops._residual_gate import residual_gate
 from fusewright.ops._rope import rope
 from fusewright.ops._rotary_embedding import rotary_embedding
 
 __all__ = [
     "Staging",
+    "a8w8",
     "adaln",
+    "adaln_int8",
     "all_to_all",
     "dual_all_reduce",
     "glu",
+    "glu_int8",
     "linear_gelu",
+    "linear_glu",
+    "linears",
     "qk_rope",
+    "quantize",
     "residual_adaln",
+    "residual_adaln_int8",
     "residual_gate",
     "rope",
     "rotary_embedding",

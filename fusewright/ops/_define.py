@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
@@ -52,10 +53,10 @@ class FusedOp:
 
         def forward(wanted: dict[int, torch.Tensor]) -> list[torch.Tensor]:
             args = ctx.structure.unflatten([wanted.get(position, leaf) for position, leaf in enumerate(leaves)])
-            return _torch.pytree.tree_leaves(self.reference(*args))
+            return [out for out in _torch.pytree.tree_leaves(self.reference(*args)) if out.is_floating_point()]
 
         pullback = torch.func.vjp(forward, {position: leaves[position] for position in ctx.wanted})[1]
-        (found,) = pullback(_torch.pytree.tree_leaves(grads))
+        (found,) = pullback(list(itertools.compress(_torch.pytree.tree_leaves(grads), ctx.has_gradient)))
         by_argument = ctx.structure.unflatten([found.get(position) for position in range(len(leaves))])
         # Autograd wants None for each list that holds no tensors, and nothing for defaults that were left out.
         return tuple(
@@ -70,6 +71,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[st
     ctx.constants = [None if position in tensors else leaf for position, leaf in enumerate(leaves)]
     ctx.tensor_positions = list(tensors)
     ctx.wanted = [position for position, tensor in tensors.items() if tensor.requires_grad]
+    ctx.has_gradient = [out.is_floating_point() for out in _torch.pytree.tree_leaves(output)]
     ctx.save_for_backward(*tensors.values())
 
 

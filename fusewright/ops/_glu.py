@@ -42,10 +42,22 @@ def glu(
 
     `slope` scales the argument of SiLU's sigmoid. For a packed tensor, pass views of its halves: nothing is copied.
     """
-    dtype, out_dtype = working_dtype(gate, up), out_dtype or gate.dtype
+    return gated(gate, up, activation, slope, gate_limit, up_limit, up_offset).to(out_dtype or gate.dtype)
+
+
+def gated(
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+    slope: float,
+    gate_limit: float | None,
+    up_limit: float | None,
+    up_offset: float,
+) -> Tensor:
+    dtype = working_dtype(gate, up)
     gate, up = gate.to(dtype), up.to(dtype)
     if gate_limit is not None:
         gate = gate.clamp(max=gate_limit)
     if up_limit is not None:
         up = up.clamp(-up_limit, up_limit)
-    return (ACTIVATIONS[activation](gate, slope) * (up + up_offset if up_offset else up)).to(out_dtype)
+    return ACTIVATIONS[activation](gate, slope) * (up + up_offset if up_offset else up)

@@ -21,9 +21,13 @@ def rows(table: Tensor, index: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 
 def empty_output(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.new_empty(x.shape, dtype=checked_dtype(dtype))
+
+
+def checked_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype not in (None, *FLOATS):
         raise ValueError(f"the output dtype must be floating-point, not {dtype}")
-    return x.new_empty(x.shape, dtype=dtype)
+    return dtype
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

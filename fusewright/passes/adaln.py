@@ -37,6 +37,7 @@ from fusewright.passes.site import Fusion, Match, NearMiss, fuse
 from fusewright.passes.values import Expr, Value, argument, aten, dtype, nodes_in, op_of, reshape, shape, source
 
 _MAX_TERMS = 5  # in the whole formula, multiplied out
+_NOT_QUITE = {"layer": "the norm is not quite a LayerNorm", "rms": "the norm is not quite an RMSNorm"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +104,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
             if is_part or _is_gated_branch(fit):
                 continue
             if anchor.norm.objection:
-                found.append(NearMiss(fit.family, fit.root, anchor.norm.objection))
+                found.append(NearMiss(fit.family, fit.root, f"{_NOT_QUITE[anchor.norm.kind]}: {anchor.norm.objection}"))
                 facts.claimed.add(fit.root)  # nor is the tail of a norm a gate
             else:
                 found.append(fit)

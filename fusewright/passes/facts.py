@@ -27,6 +27,7 @@ class GraphFacts:
         self.writes: list[int] = list(self.written)
         self.claimed: set[Node] = set()  # parts of a site that an earlier recogniser found
         self.norms: dict[Node, Any] = {}  # plain norms by their result, for wider ops to take in
+        self.glus: list[Any] = []
         self._canonical: dict[Node, Node] = {}
         self._sizes = {node: size for node in self.nodes if isinstance(size := example(node), torch.SymInt)}
         self._weights: set[Node] = set()

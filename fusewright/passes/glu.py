@@ -63,16 +63,18 @@ class Glu(Match):
     def inside(self, facts: GraphFacts) -> set[Node]:
         return between(list(nodes_in(self.gate)), list(nodes_in(self.ups)), [self.root], facts)
 
+    def operands(self) -> tuple[Value, Value, dict[str, Any]]:
+        """The gate, the up, and the op's other arguments."""
+        gate, gate_limit = _unclamped(self.gate, lambda low, high: low is None)
+        up, options = self._up()
+        options |= {"activation": self.activation.name, "slope": self.activation.slope, "gate_limit": gate_limit}
+        return gate if _has_shape_of(gate, self.root) else reshape(gate, shape(self.root)), up, options
+
     def fusion(self, facts: GraphFacts) -> Fusion:
         frame = Frame.of(self.root, len(shape(self.root)))
-        gate: Value
-        gate, gate_limit = _unclamped(self.gate, lambda low, high: low is None)
-        up, arguments = self._up()
-        arguments |= {"activation": self.activation.name, "slope": self.activation.slope, "gate_limit": gate_limit}
+        gate, up, arguments = self.operands()
         width = shape(self.root)[-1]
         others = [shape(x)[-1] for x in (gate, up) if _has_shape_of(x, self.root) and not same(shape(x)[-1], width)]
-        if not _has_shape_of(gate, self.root):
-            gate = reshape(gate, shape(self.root))
         return fuse(
             facts,
             "glu",
@@ -128,6 +130,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     for match in found.values():
         if isinstance(match, Glu):
             facts.claimed |= match.inside(facts)
+            facts.glus.append(match)
     return list(found.values())
 
 

@@ -25,6 +25,7 @@ SCATTERS = {aten.slice_scatter, aten.select_scatter}
 SHUFFLES = {prims.rev, aten.flip, aten.roll, aten.repeat, aten.index, aten.index_select, aten.gather}
 SHUFFLES |= {aten.constant_pad_nd}
 REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.var_mean, aten.amax, aten.amin, aten.linalg_vector_norm}
+REDUCTIONS |= {aten.max, aten.min}
 NORMS = {aten.native_layer_norm, aten.layer_norm, aten.rms_norm, aten._fused_rms_norm}
 FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros, aten.scalar_tensor}
 
@@ -61,6 +62,15 @@ def is_fusible(value: Any) -> bool:
     if op is operator.getitem:
         return is_view(value) or is_fusible(source(value))
     return is_view(value) if op is aten.view.dtype else op in _FUSIBLE or is_pointwise(value)
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that need a node's values, and not just its size."""
+    return [user for user in node.users if op_of(user) not in (aten.sym_size, aten.sym_numel)]
 
 
 def mutates(node: Node) -> bool:

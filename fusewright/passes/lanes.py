@@ -78,8 +78,11 @@ class Read:
         sizes = real_shape(node)
         lanes = tuple(range(math.prod(map(hint, sizes[-lane_axes:]))))
         outer = [Outer(axis, size) for axis, size in enumerate(sizes[:-lane_axes]) if hint(size) != 1]
-        start = Read(node, lanes, ((*outer, Lanes(len(lanes), lanes)),), pinned=symbols(sizes[-lane_axes:]))
-        return start.reshaped(node)
+        pinned = symbols(sizes[-lane_axes:])
+        # A single head, `n // 128` for lanes that are written in n too, is a width and not a length.
+        widths = set().union(*(unknown.free_symbols for unknown in pinned))
+        pinned |= symbols(size for size in sizes[:-lane_axes] if hint(size) == 1) & widths
+        return Read(node, lanes, ((*outer, Lanes(len(lanes), lanes)),), pinned=pinned).reshaped(node)
 
     def at(self, node: Value, axes: Iterable[Axis] | None = None, hinted: Iterable[Size] = ()) -> Read:
         """Moves to another node. The sizes of its lane axes are pinned, with any others that the move relied on."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch.fx import Node
 
@@ -19,26 +19,36 @@ from fusewright.passes.values import call, shape
 
 
 def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
-    gates = {match.root: match for match in matches if isinstance(match, Residual)}
-    roots = {match.root for match in matches}
+    by_root = {match.root: match for match in matches}
     # Of the nodes that one plain norm passes through, the last takes in the most.
     plain = {norm.norm.x: norm for norm in facts.norms.values() if computed(norm.root) is norm.root}
     modulated = [match for match in matches if isinstance(match, Normed)]
     norms = modulated + [norm for norm in plain.values() if norm.root not in facts.claimed]
     # In graph order: whether a sum pays depends on whether the one before it is in memory.
     for normed in sorted(norms, key=lambda norm: facts.position[norm.root]):
-        if not isinstance(normed.norm.x, Node):
-            continue
-        total = computed(normed.norm.x)
-        residual = gates.get(total) or (plain_sum(total) if normed.scale and total not in facts.claimed else None)
-        if residual is not None and total not in taken and same_shape(shape(residual.like), shape(normed.root)):
-            try:
-                yield _merged(residual, normed, roots, facts)
-            except DeclinedError:
-                continue
+        if fusion := with_its_sum(normed, by_root, facts, taken):
+            yield fusion
 
 
-def _merged(residual: Residual, normed: Normed, roots: set[Node], facts: GraphFacts) -> Fusion:
+def with_its_sum(
+    normed: Normed, by_root: dict[Node, Match], facts: GraphFacts, taken: set[Node], is_quantized: bool = False
+) -> Fusion | None:
+    """A plain sum and a plain norm hold no site, so they are merged only on the way to a quantisation."""
+    if not isinstance(normed.norm.x, Node) or normed.root in taken:
+        return None
+    total = computed(normed.norm.x)
+    residual = by_root.get(total)
+    if residual is None and (normed.scale or is_quantized) and total not in facts.claimed:
+        residual = plain_sum(total)
+    if not isinstance(residual, Residual) or total in taken or not same_shape(shape(residual.like), shape(normed.root)):
+        return None
+    try:
+        return _merged(residual, normed, by_root, facts)
+    except DeclinedError:
+        return None
+
+
+def _merged(residual: Residual, normed: Normed, roots: Collection[Node], facts: GraphFacts) -> Fusion:
     frame = normed.frame()
     fusion = fuse(
         facts,

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
 
-from fusewright._sizes import count
-from fusewright.lowerings.profit import Surroundings
+from fusewright._sizes import count, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.site import Fusion
 from fusewright.passes.values import Expr, aten, dtype, is_tensor, op_of, shape, source
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    extra_bytes: float  # to write and read back what Inductor would have kept in registers
+    extra_launches: float
+    shares_work: bool  # part of the chain has another user, so it would be computed twice
+    is_complex: bool
+    scatters: bool
 
 
 class Neighbours:
@@ -27,7 +36,7 @@ class Neighbours:
         region = fusion.region
         extra_bytes = extra_launches = 0.0
         for key, base in {self._facts.key(base): base for base in _bases(fusion.call)}.items():
-            if _is_computed_inline(base) and base not in written:
+            if is_computed_inline(base) and base not in written:
                 share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
@@ -46,10 +55,12 @@ class Neighbours:
 
 
 def _would_be_fused_onwards(fusion: Fusion, root: Node, users: Sequence[Node]) -> bool:
+    if same_shape(shape(root)[-1:], [1]):
+        return False  # a row's scale is the result of a reduction, which Inductor writes too
     fusible = [kinds.is_fusible(user) for user in users]
     if fusion.op.name == "residual_gate":
         return any(fusible)  # the norm after it reads the sum for free, whoever else needs it
-    if fusion.op.name == "residual_adaln" and root is fusion.region.roots[0]:
+    if fusion.op.name.startswith("residual_adaln") and root is fusion.region.roots[0]:
         return False  # the sum's later users would read its two inputs instead
     return bool(fusible) and all(fusible)
 
@@ -64,7 +75,7 @@ def _bases(call: Expr) -> Iterator[Any]:
                 yield value
 
 
-def _is_computed_inline(base: Any) -> bool:
+def is_computed_inline(base: Any) -> bool:
     if isinstance(base, Expr):
         return True
     if base.op != "call_function" or not kinds.is_fusible(base) or dtype(base).is_complex:

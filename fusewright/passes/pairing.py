@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusewright.passes.lanes import Read, as_range
+from fusewright.passes.lanes import Read
 from fusewright.passes.linear import Product
 from fusewright.passes.region import DeclinedError
 
 MIN_ROTARY = 4
+_EXAMPLES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,10 @@ def read_rotation(products: Sequence[Product], width: int) -> tuple[Read, Pairin
         return None
     x = products[0].read.with_flat(channels)
     x = dataclasses.replace(x, coefficient=1.0, pinned=frozenset().union(*(p.read.pinned for p in products)))
-    if x.span is None or as_range(rotating) != range(rotating[0], rotating[-1] + 1):
-        raise DeclinedError("the channels that rotate are not evenly spaced")
+    if x.span is None:
+        raise DeclinedError("the channels that rotate are not evenly spaced in the tensor that they are read from")
+    if gap := [lane for lane in passing if rotating[0] < lane < rotating[-1]]:
+        raise DeclinedError(f"channel {gap[0]} passes through, between channels that rotate")
 
     low, high = sorted(inputs[rotating[0]])
     for pairing in _candidates(width, len(rotating), rotating[0], high - low):
@@ -83,7 +86,8 @@ def read_rotation(products: Sequence[Product], width: int) -> tuple[Read, Pairin
     rest = len(rotating) - (high - low)
     if all(inputs[rotating[i]].keys() == {rotating[i], rotating[i - rest]} for i in range(len(rotating))):
         raise DeclinedError(f"the halves are {high - low} and {rest} wide")
-    raise DeclinedError("each channel is mixed with one other, but they pair up neither as halves nor as neighbours")
+    first_few = ", ".join("{} from {} and {}".format(lane, *sorted(inputs[lane])) for lane in rotating[:_EXAMPLES])
+    raise DeclinedError(f"the channels pair up neither as halves nor as neighbours: it makes {first_few}")
 
 
 def _candidates(width: int, rotary_dim: int, offset: int, distance: int) -> list[Pairing]:

@@ -23,6 +23,7 @@ class DeclinedError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Region:
+    inputs: Sequence[Node]  # the activations
     roots: Sequence[Node]
     inside: set[Node]  # computed from the activations, on the way to a root
     dtypes: list[torch.dtype]  # what each root is stored as
@@ -59,12 +60,12 @@ def _is_passable(node: Node) -> bool:
 
 
 def region_between(
-    inputs: Sequence[Node], operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts
+    inputs: Sequence[Node], operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts, compares: bool = False
 ) -> Region:
+    """`compares` says that the op makes the chain's comparisons too, so that a mask is no rounding."""
     inside = between(inputs, operands, roots, facts)
     ordered = sorted(inside, key=facts.position.__getitem__)
-    if facts.has_write_between(ordered[0], ordered[-1]):
-        raise DeclinedError("a tensor is written in place in the middle of the chain")
+    check_no_write_between(ordered[0], ordered[-1], facts)
     _check_operands_are_not_written(operands, roots, facts)
     twins = {twin: root for root in roots for twin in aliases.twins(root) if twin > root}
     for root in roots:
@@ -72,12 +73,13 @@ def region_between(
 
     dying = set(twins)
     for node in reversed(ordered):
-        if node in roots or dying.issuperset(_readers(node)):
+        if node in roots or dying.issuperset(kinds.readers(node)):
             dying.add(node)
 
     stored = [(dtype(root), []) if twins else _stored_as(root, dying, facts) for root in roots]
     dtypes = [target for target, _ in stored]
-    _check_precision(ordered, [*map(dtype, inputs), *dtypes], operands)
+    numeric = [node for node in ordered if not (compares and is_tensor(node) and dtype(node) == torch.bool)]
+    _check_precision(numeric, [*map(dtype, inputs), *dtypes], operands)
     free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
     shared = []
     for node in (node for node in ordered if node not in dying):
@@ -85,12 +87,12 @@ def region_between(
             free.add(node)
         else:
             shared.append(node)
-    return Region(roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
+    return Region(inputs, roots, inside, dtypes, [node for _, ending in stored for node in ending], shared, twins)
 
 
-def _readers(node: Node) -> list[Node]:
-    """The users that need a node's values, and not just its size."""
-    return [user for user in node.users if op_of(user) not in (aten.sym_size, aten.sym_numel)]
+def check_no_write_between(first: Node, last: Node, facts: GraphFacts) -> None:
+    if facts.has_write_between(first, last):
+        raise DeclinedError("a tensor is written in place in the middle of the chain")
 
 
 def _check_operands_are_not_written(operands: Sequence[Node], roots: Sequence[Node], facts: GraphFacts) -> None:
@@ -130,7 +132,7 @@ def _stored_as(root: Node, dying: set[Node], facts: GraphFacts) -> tuple[torch.d
     """If a root is only ever rounded to one narrower dtype, that dtype and the nodes up to the roundings."""
     ending, casts, pending = [], [], [root]
     while pending:
-        for user in _readers(pending.pop()):
+        for user in kinds.readers(pending.pop()):
             if user in dying:
                 continue
             ending.append(user)

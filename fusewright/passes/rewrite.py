@@ -15,9 +15,10 @@ import torch
 from torch.fx import Graph, Node
 
 from fusewright import _torch
-from fusewright._sizes import Size, hint, is_data_dependent, pin, same, same_shape
+from fusewright._sizes import Size, count, hint, is_data_dependent, pin, same, same_shape
 from fusewright.passes import kinds
 from fusewright.passes.facts import GraphFacts
+from fusewright.passes.neighbours import is_computed_inline
 from fusewright.passes.region import same_layout
 from fusewright.passes.schedule import early_users
 from fusewright.passes.site import Fusion
@@ -36,26 +37,28 @@ from fusewright.passes.values import (
 )
 
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
+_TABLE_SHARE = 256  # an operand this many times smaller than the result costs nothing to compute twice
 
 
-def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> None:
-    """Replaces each fusion's region with a call to its op, on the named provider."""
+def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFacts) -> dict[Value, Node]:
+    """Replaces each fusion's region with a call to its op, on the named provider. Returns what took whose place."""
     editor = _Editor(graph, facts)
     with facts.planning():
         planned = {fusion: (example(fusion.call), fusion.results(fusion.call)) for fusion, _ in chosen}
     with facts.tracing(), undone_on_error(graph):
         if pinned := frozenset().union(*(fusion.pinned for fusion, _ in chosen)):
             pin(pinned, facts.fake_mode.shape_env)
-        for fusion, provider in sorted(chosen, key=lambda pair: max(pair[0].region.roots)):
+        for fusion, provider in sorted(chosen, key=lambda pair: pair[0].at):
             editor.apply(fusion, provider, *planned[fusion])
         graph.lint()
     editor.erase_what_died()
+    return editor.replaced
 
 
 class _Editor:
     def __init__(self, graph: Graph, facts: GraphFacts) -> None:
         self._graph, self._facts = graph, facts
-        self._replaced: dict[Value, Node] = {}
+        self.replaced: dict[Value, Node] = {}
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._at: Node
 
@@ -63,18 +66,20 @@ class _Editor:
         region = fusion.region
         for query in sorted(user for node in region.inside for user in node.users if op_of(user) is aten.sym_size):
             self._answer(query)
-        self._at = max(region.roots)
+        self._at = fusion.at
         outputs = _torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
         fusion.call.kwargs["provider"] = provider
+        small = count(shape(region.roots[-1])) // _TABLE_SHARE
+        operands = [self._own_table(operand, small) or operand for operand in fusion.call.args]
         with self._graph.inserting_before(self._at):
-            self._replaced[fusion.call] = self._node(fusion.call, self._emit(fusion.call.args), outputs)
+            self.replaced[fusion.call] = self._node(fusion.call, self._emit(operands), outputs)
             results = [
                 self._laid_out(self._emit(result), root) for result, root in zip(planned, region.roots, strict=True)
             ]
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
         for twin, root in region.twins.items():
-            self._replace(twin, self._replaced[root])
+            self._replace(twin, self.replaced[root])
         for node in sorted(region.endings):  # they now carry the stored dtype
             if op_of(node) in kinds.CASTS:
                 self._replace(node, source(node))
@@ -85,7 +90,7 @@ class _Editor:
             self._at.prepend(node)
 
     def erase_what_died(self) -> None:
-        pending = [value for value in self._replaced if isinstance(value, Node)]
+        pending = [value for value in self.replaced if isinstance(value, Node)]
         while pending:
             node = pending.pop()
             if node.users:
@@ -94,6 +99,21 @@ class _Editor:
             elif node.op == "call_function" and not node._erased and not kinds.has_effect(node):
                 pending += node.all_input_nodes
                 self._graph.erase_node(node)
+
+    def _own_table(self, value: Any, small: int) -> Expr | None:
+        """A view of a small table, planned on a repeat of the op that computes it.
+
+        Inductor recomputes such a table wherever it is read. If we made it write the one that its own kernels read
+        too, that would stay in memory until the last of them.
+        """
+        if not hasattr(value, "target") or value in self.replaced:
+            return None
+        if kinds.is_view(value) and (inner := self._own_table(source(value), small)):
+            return Expr(value.target, (inner, *value.args[1:]), dict(value.kwargs))
+        if value not in self._facts.position or not kinds.is_pointwise(value) or count(shape(value)) > small:
+            return None
+        is_stable = not self._facts.has_write_between(value, self._at) and not value.kwargs
+        return call(value.target, *value.args) if is_stable and is_computed_inline(value) else None
 
     def _answer(self, query: Node) -> None:
         """Works a size out from the graph's inputs, since asking a node of the chain would keep that node alive."""
@@ -109,11 +129,11 @@ class _Editor:
 
     def _replace(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new)
-        self._replaced[old] = new
+        self.replaced[old] = new
 
     def _emit(self, value: Any) -> Any:
-        if isinstance(value, (Node, Expr)) and value in self._replaced:
-            return self._emit(self._replaced[value])
+        if isinstance(value, (Node, Expr)) and value in self.replaced:
+            return self._emit(self.replaced[value])
         if isinstance(value, (list, tuple)):
             return [self._emit(item) for item in value]
         if isinstance(value, torch.SymInt):

@@ -28,7 +28,7 @@ def early_users(roots: Sequence[Node], is_early: Callable[[Node], bool], limit: 
 
 def check_can_share_a_launch(fusion: Fusion, other_roots: Collection[Node], facts: GraphFacts) -> None:
     region, position = fusion.region, facts.position
-    first, last = min(region.inside, key=position.__getitem__), max(region.roots, key=position.__getitem__)
+    first, last = min(region.inside, key=position.__getitem__), fusion.at
     limit = _MAX_MOVED + len(region.inside)
     early = early_users([*region.roots, *region.twins], lambda node: position[node] < position[last], limit)
     if len(early) > limit or facts.has_write_between(first, last):

@@ -43,6 +43,12 @@ class Fusion:
     results: Callable[[Expr], list[Value]]  # from the call, a value for each root; planned only if it is chosen
     region: Region
     pinned: frozenset[Any]  # symbols that must keep their hinted values
+    early: Node | None = None  # a node before the last root by which all the operands are there
+
+    @property
+    def at(self) -> Node:
+        """The op goes before this node."""
+        return self.early or max(self.region.roots)
 
     @property
     def example_call(self) -> Any:
@@ -60,15 +66,17 @@ def fuse(
     roots: Sequence[Node] = (),
     dtype_names: Sequence[str] = ("out_dtype",),
     pinned: frozenset[Any] = frozenset(),
+    early: Node | None = None,
+    compares: bool = False,
 ) -> Fusion:
     """Plans an op between its full-size inputs, the `activations`, and the roots, which it writes in the dtypes
     that they are stored in.
     """
     inputs, operands = list(nodes_in(activations)), list(nodes_in(list(arguments.values())))
-    region = region_between(inputs, operands, roots or [match.root for match in matches], facts)
+    region = region_between(inputs, operands, roots or [match.root for match in matches], facts, compares)
     for dtype_name, stored in zip(dtype_names, region.dtypes, strict=False):
         if arguments.setdefault(dtype_name, stored) != stored:
             raise DeclinedError("the outputs differ in dtype")
     op = OPS[name]
     planned = call(op.overload, *vars(op.bind(**arguments)).values())
-    return Fusion(matches, op, planned, results, region, pinned)
+    return Fusion(matches, op, planned, results, region, pinned, early)

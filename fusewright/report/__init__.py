@@ -1,6 +1,7 @@
 """What the passes found and did."""
 
-from fusewright.report.model import GraphPair, Report, Site
+from fusewright.report.model import GraphPair, Report
+from fusewright.report.records import GraphBreak, Rewrite, Site, Step, TensorType
 from fusewright.report.sources import source_of
 
-__all__ = ["GraphPair", "Report", "Site", "source_of"]
+__all__ = ["GraphBreak", "GraphPair", "Report", "Rewrite", "Site", "Step", "TensorType", "source_of"]

@@ -2,27 +2,15 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Any, Literal
+import os
+from pathlib import Path
+from typing import Any
 
 from torch.fx import GraphModule
 
-from fusewright.report.text import table
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """One chain in the model.
-
-    It was `"fused"`; or `"kept"`, which is recognised but left to Inductor; or `"declined"`, a near miss. The last
-    two have a `reason`. For a kept site, `op` and `provider` are what was considered.
-    """
-
-    family: str
-    outcome: Literal["fused", "kept", "declined"]
-    source: str
-    reason: str | None = None
-    op: str | None = None
-    provider: str | None = None
+from fusewright._settings import Settings
+from fusewright.report import as_json, page, text
+from fusewright.report.records import GraphBreak, Rewrite, Site, is_mismatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,21 +21,51 @@ class GraphPair:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
+    """What `explain()` found. Print it, or leave it as the last line of a notebook's cell."""
+
     output: Any
     sites: tuple[Site, ...]
     graphs: tuple[GraphPair, ...]
+    graph_breaks: tuple[GraphBreak, ...] = dataclasses.field(default=(), compare=False)
+    _rewrites: tuple[Rewrite, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def counts(self) -> collections.Counter[str]:
         """The recognised sites of each family, fused or kept."""
         return collections.Counter(site.family for site in self.sites if site.outcome != "declined")
 
+    @property
+    def mismatches(self) -> tuple[Site, ...]:
+        """The sites whose error under `verify=True` is more than rounding explains."""
+        return tuple(filter(is_mismatch, self.sites))
+
+    def require(self, **at_least: int) -> None:
+        """Raises `AssertionError`, with the near misses, unless each family named has that many recognised sites."""
+        if not at_least:
+            raise ValueError("require takes a count for at least one family, such as rope=60")
+        Settings.parse({"only": list(at_least)})
+        for family, wanted in at_least.items():
+            if not isinstance(wanted, int) or isinstance(wanted, bool) or wanted < 0:
+                raise ValueError(f"{family} must be a count of sites, not {wanted!r}")
+        if short := {family: wanted for family, wanted in at_least.items() if self.counts[family] < wanted}:
+            raise AssertionError(text.shortfall(self, short))
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as JSON, which is also written to `path` if there is one."""
+        return _saved(as_json.document(self), path)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as one page that loads nothing, which is also written to `path` if there is one."""
+        return _saved(page.document(self), path)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
     def __repr__(self) -> str:
-        outcomes = collections.Counter(site.outcome for site in self.sites)
-        totals = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("fused", "kept", "declined"))
-        summary = f"fusewright: {totals} in {len(self.graphs)} graph{'s' * (len(self.graphs) != 1)}"
-        rows = [
-            (f"{n}×", site.family, site.outcome, site.source, site.reason or f"{site.op} on {site.provider}")
-            for site, n in collections.Counter(self.sites).items()
-        ]
-        return "\n\n".join([summary, table(("", "family", "outcome", "source", "how or why"), rows)][: 1 + bool(rows)])
+        return text.document(self)
+
+
+def _saved(content: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        Path(path).write_text(content, encoding="ascii")
+    return content

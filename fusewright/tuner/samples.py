@@ -1,4 +1,7 @@
-"""For each tuning table, the calls that its tiles are timed on. They have the widths of common models."""
+"""For each tuning table, the calls that its tiles are timed on. They have the widths of common models.
+
+Their tensors are made on the default device.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +13,7 @@ Sample = Callable[[int], tuple[str, dict[str, Any]]]  # from a row count to an o
 
 
 def _randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
+    return torch.randn(shape, dtype=dtype)
 
 
 def _rope(
@@ -26,7 +29,7 @@ def _rope(
 
 def _norm(rows: int, width: int, residual: bool, gathered: bool = False) -> tuple[str, dict[str, Any]]:
     gate, scale, shift = _randn(3 if gathered else 1, 3 * width).chunk(3, -1)
-    index = torch.randint(3, (rows,), device="cuda") if gathered else None
+    index = torch.randint(3, (rows,)) if gathered else None
     arguments: dict[str, Any] = {"scale": scale, "shift": shift, "index": index}
     if gathered:
         arguments |= {"norm": "rms", "weight": _randn(width)}
@@ -42,6 +45,32 @@ def _glu(rows: int) -> tuple[str, dict[str, Any]]:
 
 def _gate(rows: int) -> tuple[str, dict[str, Any]]:
     return "residual_gate", {"residual": _randn(rows, 3072), "gate": _randn(3072), "branch": _randn(rows, 3072)}
+
+
+def _quantize(rows: int, width: int, gated: bool) -> tuple[str, dict[str, Any]]:
+    if not gated:
+        return "quantize", {"x": _randn(rows, width)}
+    return "glu_int8", {"gate": _randn(rows, width), "up": _randn(rows, width)}
+
+
+def _a8w8(rows: int, depth: int, columns: int) -> tuple[str, dict[str, Any]]:
+    x, weight = (torch.randint(-128, 128, (count, depth), dtype=torch.int8) for count in (rows, columns))
+    scales = {"x_scale": _randn(rows, 1, dtype=torch.float32), "weight_scale": _randn(columns, dtype=torch.float32)}
+    return "a8w8", {"x": x, "weight": weight, "bias": _randn(columns)} | scales
+
+
+def _linear_glu(rows: int, depth: int, columns: int) -> tuple[str, dict[str, Any]]:
+    weights = {name: _randn(columns, depth) for name in ("gate_weight", "up_weight")}
+    return "linear_glu", {"x": _randn(rows, depth)} | weights
+
+
+def _linears(rows: int, depth: int, columns: int) -> tuple[str, dict[str, Any]]:
+    weights = [_randn(count, depth) for count in (columns, 1024, 1024)]
+    return "linears", {"x": _randn(rows, depth), "weights": weights, "biases": [None] * 3}
+
+
+def _sized(sample: Callable[..., Any], *sizes: tuple[int, int]) -> list[Sample]:
+    return [partial(sample, depth=depth, columns=columns) for depth, columns in sizes]
 
 
 def _ropes(norm: str | None) -> list[Sample]:
@@ -65,4 +94,8 @@ SAMPLES: dict[str, list[Sample]] = {
     "residual_adaln": _norms(residual=True),
     "glu": [_glu],
     "residual_gate": [_gate],
+    "quantize": [partial(_quantize, width=width, gated=width != 4096) for width in (3072, 4096, 14336)],
+    "GEMM-A8W8": _sized(_a8w8, (5120, 17408), (4096, 4096)),
+    "linear_glu": _sized(_linear_glu, (1024, 3072), (4096, 12288)),
+    "linears": _sized(_linears, (1024, 2048), (4096, 4096), (8192, 8192)),
 }

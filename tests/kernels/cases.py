@@ -117,6 +117,57 @@ def glu(width, halves=lambda packed: packed.chunk(2, -1), **options):
     return case
 
 
+def int8(*shape):
+    return torch.randint(-128, 128, shape).to(DEVICE, torch.int8)
+
+
+def a8w8(rows, depth, columns, layout=lambda x: x, **options):
+    def case(dtype):
+        arguments = {"x": layout(int8(*rows, depth)), "weight": layout(int8(columns, depth)), "out_dtype": dtype}
+        arguments |= {"x_scale": layout(randn(*rows, 1)) / 99, "weight_scale": layout(randn(columns, dtype=dtype)) / 99}
+        arguments["bias"] = layout(randn(columns, dtype=dtype))
+        return ops.a8w8, arguments | {name: change(arguments[name]) for name, change in options.items()}
+
+    return case
+
+
+def linears(rows, depth, columns, layout=lambda x: x):
+    def case(dtype):
+        weights = [layout(randn(count, depth, dtype=dtype)) for count in columns]
+        biases = [randn(count, dtype=dtype) if count % 2 else None for count in columns]
+        return ops.linears, {"x": layout(randn(*rows, depth, dtype=dtype)), "weights": weights, "biases": biases}
+
+    return case
+
+
+def linear_glu(rows, depth, columns, halves=lambda packed: packed.chunk(2), **options):
+    def case(dtype):
+        weights, biases = halves(randn(2 * columns, depth, dtype=dtype) / 8), halves(randn(2 * columns, dtype=dtype))
+        named = zip(("gate_weight", "up_weight", "gate_bias", "up_bias"), (*weights, *biases), strict=True)
+        return ops.linear_glu, {"x": randn(*rows, depth, dtype=dtype)} | dict(named) | options
+
+    return case
+
+
+def quantized(earlier, **options):
+    def case(dtype):
+        op, arguments = earlier(dtype)
+        return getattr(ops, f"{op.__name__}_int8"), arguments | options
+
+    return case
+
+
+QUANTIZED = {
+    "quantize": lambda dtype: (ops.quantize, {"x": stepped(randn(3, 7, 199, dtype=dtype))}),
+    "quantize-bounded": lambda dtype: (
+        ops.quantize,
+        {"x": randn(5, 4100, dtype=dtype), "divisor": 9.5, "min_scale": 0.4, "low": -8, "high": 7},
+    ),
+    "glu-int8": quantized(glu(760, activation="sigmoid", up_offset=9.0), divisor=127.5),
+    "adaln-int8": quantized(adaln(199, (5,), affine=True), scale_dtype=torch.bfloat16),
+    "residual-adaln-int8": quantized(residual(ops.residual_adaln, 760, (3, 1))),
+}
+
 CASES = {
     "rope-halves": rope(128, 128),
     "rope-halves-per-pair": rope(72, 36, inverse=True),
@@ -166,4 +217,15 @@ CASES = {
         80, lambda p: (p[..., ::2], p[..., 1::2]), slope=1.702, gate_limit=1.0, up_limit=2.0, up_offset=1.0
     ),
     "glu-stride-0": glu(80, lambda packed: (packed, packed[:1, :, :1].expand_as(packed))),
+    "a8w8": a8w8((3, 7), 199, 70),
+    "a8w8-one-of-each": a8w8((1,), 1, 1),
+    "a8w8-many-tiles": a8w8((1100,), 32, 136),
+    "a8w8-stepped": a8w8((5,), 40, 24, stepped),
+    "a8w8-transposed": a8w8((33,), 64, 48, transposed, bias=lambda _: None),
+    "a8w8-scalars": a8w8((5,), 40, 24, x_scale=lambda x: x[0, 0], weight_scale=lambda x: x[:1], bias=lambda x: x[0]),
+    "linears": linears((2, 8), 128, (96, 32, 32)),
+    "linears-five": linears((70,), 50, (3, 65, 1, 8, 17)),
+    "linears-transposed": linears((1,), 40, (9, 24), transposed),
+    "linear-glu": linear_glu((2, 8), 128, 96),
+    "linear-glu-interleaved": linear_glu((70,), 50, 37, lambda p: (p[::2], p[1::2]), gate_limit=1.0, up_offset=1.0),
 }

@@ -37,7 +37,7 @@ class CompiledOnly:
         launched.append(triton.compile(source, GPUTarget("cuda", 90, 32), self.options).asm["ptx"])
 
 
-def load(_, name, source, device_str):
+def load(_, name, source, device_str=None):
     with mock.patch.object(triton_heuristics, "user_autotune", lambda **given: lambda k: CompiledOnly(k, **given)):
         return getattr(codecache.PyCodeCache.load(source), name)
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusewright import ops
 from fusewright.kernels.specialise import specialised
 from fusewright.lowerings import triton
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, QUANTIZED, int8
 from tests.support import DEVICE, randn
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -38,10 +38,57 @@ def test_a_kernel_rounds_the_exact_result_once(case, dtype):
         assert torch.equal(now, then) if isinstance(now, torch.Tensor) else now == then
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_a_quantised_value_is_the_nearest_step_but_for_ties(case, dtype):
+    op, arguments = QUANTIZED[case](dtype)
+
+    *sums, steps, scale = op(**arguments, provider="triton")
+
+    *wanted_sums, wanted_steps, wanted_scale = op(**arguments, provider="reference")
+    torch.testing.assert_close([*sums, scale], [*wanted_sums, wanted_scale])
+    torch.testing.assert_close(steps, wanted_steps, rtol=0, atol=1)
+    assert (steps != wanted_steps).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("provider", ["triton", "reference"])
+def test_quantising_rounds_ties_to_even_and_keeps_zeros_and_nan(provider):
+    rows = [[127, 0.5, 1.5, -2.5], [0, 0, 0, 0], [1, float("nan"), 1, 1]]
+
+    steps, scale = ops.quantize(torch.tensor(rows, device=DEVICE), provider=provider)
+
+    assert steps[:2].tolist() == [[127, 0, 2, -2], [0, 0, 0, 0]]
+    torch.testing.assert_close(scale.cpu(), torch.tensor([[1], [0], [float("nan")]]), equal_nan=True)
+
+
+@pytest.mark.parametrize("provider", ["triton", "reference"])
+@pytest.mark.parametrize("rows", [3, 300 if DEVICE == "cuda" else 4])
+def test_integer_sums_are_exact_past_what_float32_holds(provider, rows):
+    """The partial sums climb to 2**25, where float32 would drop their last bits, and come back down."""
+    x, weight = int8(rows, 5120) % 8 + 120, int8(24, 5120) % 8 + 120
+    weight[:, 2560:] *= -1
+    exact = x.cpu().long() @ weight.cpu().long().T
+    assert (x[0, :2560].long() * weight[0, :2560].long()).sum() > 2**25 > 2 * exact.abs().max()
+
+    assert torch.equal(ops.a8w8(x, weight, None, None, out_dtype=torch.float32, provider=provider).cpu().long(), exact)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("precision", "low", "high"), [("highest", 0, 1e-6), ("high", 1e-5, 2e-3)])
+def test_float32_is_multiplied_as_torch_is_set_to(precision, low, high, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(precision)
+    x, weight = randn(16, 512), randn(64, 512)
+
+    (ours,), exact = ops.linears(x, [weight], [None], provider="triton"), x.double() @ weight.double().T
+
+    assert low <= (ours - exact).norm() / exact.norm() <= high
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES | QUANTIZED)
 def test_a_kernel_gives_the_same_with_its_sizes_as_literals(case, monkeypatch):
-    op, arguments = CASES[case](torch.bfloat16)
+    op, arguments = (CASES | QUANTIZED)[case](torch.bfloat16)
     general, plan = op(**arguments, provider="triton"), triton.plan
 
     def with_literals(launch):

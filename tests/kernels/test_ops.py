@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from fusewright import ops
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, QUANTIZED
 from tests.kernels.test_accuracy import in_float64
 from tests.support import assert_matches, randn
 
@@ -18,6 +18,9 @@ ONE_OF_EACH = [
     "residual-adaln-gathered",
     "gate-gathered",
     "glu-clamped",
+    "a8w8",
+    "linears",
+    "linear-glu",
 ]
 
 
@@ -25,9 +28,9 @@ def with_gradients(arguments):
     return tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), arguments)
 
 
-@pytest.mark.parametrize("case", ONE_OF_EACH)
+@pytest.mark.parametrize("case", [*ONE_OF_EACH, "residual-adaln-int8"])
 def test_opcheck(case):
-    op, arguments = CASES[case](torch.float32)
+    op, arguments = (CASES | QUANTIZED)[case](torch.float32)
     results = torch.library.opcheck(getattr(torch.ops.fusewright, op.__name__), (), with_gradients(arguments))
     assert set(results.values()) == {"SUCCESS"}
 
@@ -67,6 +70,12 @@ X = torch.ones(2, 3, 8)
         (lambda: ops.adaln(X, X, index=torch.zeros(3).long()), r"must be \[rows, width\]"),
         (lambda: ops.residual_gate(X, X[0], X, torch.zeros(3)), "must be int32 or int64"),
         (lambda: ops.linear_gelu(X, X[0], X[0, 0]), r"must be \[..., K\], \[N, K\] and \[N\]"),
+        (lambda: ops.a8w8(X, X[0], None, None), "x must be an int8 tensor"),
+        (lambda: ops.a8w8(X.char(), X[0], None, None), "weight must be torch.int8"),
+        (lambda: ops.a8w8(X.char(), X[0].char(), X[0, :, 0], None), r"x_scale has shape \[3\], .* \[2, 3, 1\]"),
+        (lambda: ops.linears(X, [X[0]], []), "each weight needs a bias or None"),
+        (lambda: ops.linear_glu(X, X[0], X[0, :2]), "gate_weight has 3 rows, and up_weight 2"),
+        (lambda: ops.quantize(X, high=128), "high <= 127, not .* high=128"),
         (lambda: ops.glu(X, X, "mish"), "unknown activation 'mish'"),
         (lambda: ops.glu(X, X, provider="hip"), "unknown provider 'hip'; choose from triton"),
         (lambda: ops.qk_rope([X], [X], [X], [], [], [], []), "an entry for all 1 inputs"),

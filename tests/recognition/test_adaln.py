@@ -11,12 +11,13 @@ from tests.recognition.common import (
     assert_fuses,
     assert_no_site,
     each,
+    fused_ops,
     layer_norm,
     modulate,
     rms_norm,
     tensors,
 )
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, randn, rewritten
 
 EPS = 0.1  # large enough to show in the values
 
@@ -189,3 +190,15 @@ def test_a_parameter_of_any_rank_is_a_weight():
 def test_a_parameter_plus_data_is_a_scale():
     table = torch.nn.Parameter(randn(2, C))
     assert_fuses(lambda x, time: adaln(x, *(table + time).chunk(2, 1)), *tensors((B, S, C), (B, 1, C)), adaln=1)
+
+
+def test_a_computed_table_is_not_kept_in_memory_for_inductors_kernels():
+    def block(x, learned, condition, weight):
+        scale, shift, gate = (learned + condition).chunk(3, 1)
+        return x + gate * (adaln(x, scale, shift) @ weight)
+
+    report = rewritten(block, *tensors((1, 768, C), (1, 3, C), (1, 3, C), (C, C)), only="adaln")
+
+    sums = report.graphs[0].after.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+    assert fused_ops(report) == {"adaln": 1}
+    assert [list(node.meta["val"].shape) for node in sums] == [[1, 3, C], [1, 3, C], [1, 768, C]]

@@ -9,8 +9,6 @@ from torch._dynamo.utils import counters
 import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.blocks import BLOCKS
-from fusewright._backend import Backend
-from fusewright._explain import _RecordingPass
 from tests.recognition.common import (
     BLOCK_OPS,
     B,
@@ -135,7 +133,7 @@ def test_a_real_block():
 def test_a_whole_model():
     model, _ = ZOO["qwen3"](device=DEVICE)
     calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]
-    assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"qk_rope": 1, "glu": 1})
+    assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"linears": 1, "qk_rope": 1, "linear_glu": 1})
 
 
 SPLIT_INTO_HEADS = {
@@ -198,12 +196,13 @@ def test_an_interleaved_glu_of_symbolic_width(fn):
 
 
 def test_a_question_about_a_size_does_not_keep_the_chain_alive():
-    workload, recorder = BLOCKS["flux"](Options(DEVICE, small=True)), _RecordingPass(**ALWAYS)
+    workload = BLOCKS["flux"](Options(DEVICE, small=True))
     states, text, *rest, tables = workload.inputs()
     inputs = states, text[:, :9], *rest, tuple(table[15:] for table in tables)
 
-    output = torch.compile(workload.function, backend=Backend(recorder), dynamic=True)(*inputs)
+    with torch._dynamo.config.patch(assume_static_by_default=False):  # as dynamic=True does
+        report = fusewright.explain(workload.function, **ALWAYS)(*inputs)
 
-    assert_matches(output, workload.function(*inputs))
-    assert fused_ops(recorder)["qk_rope"] == 1
-    assert torch.ops.aten.rsqrt.default not in targets(recorder)
+    assert_matches(report.output, workload.function(*inputs))
+    assert fused_ops(report)["qk_rope"] == 1
+    assert torch.ops.aten.rsqrt.default not in targets(report)

@@ -73,7 +73,8 @@ def test_gradient_of_a_gathered_table():
 @with_and_without_checkpointing
 def test_gradients_of_a_block(wrap):
     forward, _ = assert_trains(wrap(block), trainable(block_inputs()))
-    assert forward["glu"] and forward["rope"] + forward["qk_rope"] and forward["adaln"] + forward["residual_adaln"]
+    assert forward["glu"] + forward["linear_glu"]
+    assert forward["rope"] + forward["qk_rope"] and forward["adaln"] + forward["residual_adaln"]
 
 
 def test_gradients_of_a_real_model():

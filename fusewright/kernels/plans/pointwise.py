@@ -8,12 +8,12 @@ from fusewright._sizes import count, hint
 from fusewright.kernels import launch, tuning
 from fusewright.kernels.triton.pointwise import fusewright_glu, fusewright_residual_gate
 
+GLU_OPTIONS = ("activation", "slope", "gate_limit", "up_limit", "up_offset")
+
 
 def plan_glu(out: Tensor, call: Any) -> list[launch.Launch]:
     arguments = launch.row_arguments(out.shape, {"gate": (call.gate, None), "up": (call.up, None)})
-    arguments |= {"ACTIVATION": call.activation, "SLOPE": call.slope, "GATE_LIMIT": call.gate_limit}
-    arguments |= {"UP_LIMIT": call.up_limit, "UP_OFFSET": call.up_offset}
-    return [_tiled(fusewright_glu, "glu", out, arguments)]
+    return [_tiled(fusewright_glu, "glu", out, arguments | launch.options(call, GLU_OPTIONS))]
 
 
 def plan_residual_gate(out: Tensor, call: Any) -> list[launch.Launch]:

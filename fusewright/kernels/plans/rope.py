@@ -184,11 +184,11 @@ def _tiling(
     if held > _MAX_HELD:
         raise UnsupportedError(f"the RoPE kernel holds up to {_MAX_HELD} channels, not {held}")
     warps = max(tile.num_warps, tile.warps_for(held))
-    per_warp = tuning.WARP * launch.VECTOR * (1 if pairing["INTERLEAVED"] else 2)
+    per_warp = tile.warp_size * launch.VECTOR * (1 if pairing["INTERLEAVED"] else 2)
     rows = min(launch.power_of_two_below(warps * per_warp // channels), launch.power_of_two_above(most))
     warps = min(warps, launch.power_of_two_above(launch.blocks(rows * channels, per_warp)))
     needed = [launch.blocks(size, rows) for size in counts]
-    wanted = max(warps * tuning.WARP * tile.elements_per_thread // (rows * channels), 1)
+    wanted = max(warps * tile.elements_per_warp // (rows * channels), 1)
     # Spreads the heads evenly over the fewest programs.
     return rows, needed if across else [launch.blocks(n, launch.blocks(n, wanted)) for n in needed], warps
 

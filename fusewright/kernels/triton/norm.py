@@ -1,15 +1,16 @@
-"""Residual gate, norm and modulation, in one pass over rows held in registers."""
+"""Residual gate, norm, modulation and quantisation, in one pass over rows held in registers."""
 
 import triton
 import triton.language as tl
 
-from fusewright.kernels.triton.rows import coordinates, gathered, load_row, row_block, total_eps
+from fusewright.kernels.triton.quantize import store_int8
+from fusewright.kernels.triton.rows import coordinates, gathered, lanes_of_block, load_row, row_block, total_eps
 
 
 # fmt: off
 @triton.jit
 def fusewright_norm(
-    out, sum_out,
+    out, out_scale, sum_out,
     x, x0, x1, x2, x3,
     branch, branch0, branch1, branch2, branch3,
     gate, gate0, gate1, gate2, gate3,
@@ -21,6 +22,7 @@ def fusewright_norm(
     index, index0, index1, index2, index_limit,
     dynamic_eps, rows, size1, size2,
     EPS: tl.constexpr, EPS_ON_DEVICE: tl.constexpr, SCALE_OFFSET: tl.constexpr, CENTER: tl.constexpr,
+    DIVISOR: tl.constexpr, MIN_SCALE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ):
     # fmt: on
@@ -33,7 +35,7 @@ def fusewright_norm(
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     inputs, updates = (), ()
     for block in tl.static_range(BLOCKS):
-        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        lanes, mask = lanes_of_block(block, valid, WIDTH, BLOCK)
         inputs += (load_row(x, x0, x1, x2, x3, at, lanes, mask, ALIGN),)
         if branch is not None:
             updates += (load_row(branch, branch0, branch1, branch2, branch3, at, lanes, mask, ALIGN),)
@@ -44,7 +46,7 @@ def fusewright_norm(
     held = ()
     partial = tl.zeros((ROWS, BLOCK), tl.float32)
     for block in tl.static_range(BLOCKS):
-        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        lanes, mask = lanes_of_block(block, valid, WIDTH, BLOCK)
         value = inputs[block]
         if gate is not None:
             value += updates[block] * load_row(gate, gate0, gate1, gate2, gate3, gate_at, lanes, mask, ALIGN)
@@ -55,20 +57,21 @@ def fusewright_norm(
 
     if sum_out is not None:  # after the loop, since no load may pass a store
         for block in tl.static_range(BLOCKS):
-            lanes, mask = _block(block, valid, WIDTH, BLOCK)
+            lanes, mask = lanes_of_block(block, valid, WIDTH, BLOCK)
             tl.store(sum_out + start + lanes, held[block], mask=mask)
 
     if CENTER:
         mean = tl.sum(partial, 1, keep_dims=True) / WIDTH
         partial = tl.zeros((ROWS, BLOCK), tl.float32)
         for block in tl.static_range(BLOCKS):
-            lanes, mask = _block(block, True, WIDTH, BLOCK)
+            lanes, mask = lanes_of_block(block, True, WIDTH, BLOCK)
             centered = tl.where(mask, held[block] - mean, 0.0)
             partial += centered * centered
     inverse_std = tl.rsqrt(tl.sum(partial, 1, keep_dims=True) / WIDTH + total_eps(EPS, dynamic_eps, EPS_ON_DEVICE))
 
+    results = ()
     for block in tl.static_range(BLOCKS):
-        lanes, mask = _block(block, valid, WIDTH, BLOCK)
+        lanes, mask = lanes_of_block(block, valid, WIDTH, BLOCK)
         value = (held[block] - mean if CENTER else held[block]) * inverse_std
         if weight is not None:
             value *= load_row(weight, weight0, weight1, weight2, weight3, at, lanes, mask, ALIGN)
@@ -78,10 +81,9 @@ def fusewright_norm(
             value *= SCALE_OFFSET + load_row(scale, scale0, scale1, scale2, scale3, table_at, lanes, mask, ALIGN)
         if shift is not None:
             value += load_row(shift, shift0, shift1, shift2, shift3, table_at, lanes, mask, ALIGN)
-        tl.store(out + start + lanes, value, mask=mask)
-
-
-@triton.jit
-def _block(block: tl.constexpr, valid, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    lanes = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    return lanes, (lanes < WIDTH) & valid
+        if out_scale is None:
+            tl.store(out + start + lanes, value, mask=mask)
+        else:
+            results += (value,)
+    if out_scale is not None:
+        store_int8(out, out_scale, results, row, valid, DIVISOR, MIN_SCALE, LOW, HIGH, WIDTH, BLOCK)

@@ -21,6 +21,18 @@ def fusewright_glu(
     at = coordinates(row, size1, size2)
     gates = load_row(gate, gate0, gate1, gate2, gate3, at, lanes, mask, ALIGN)
     values = load_row(up, up0, up1, up2, up3, at, lanes, mask, ALIGN)
+    result = gated(gates, values, ACTIVATION, SLOPE, GATE_LIMIT, UP_LIMIT, UP_OFFSET)
+    tl.store(out + row.to(tl.int64) * width + lanes, result, mask=mask)
+
+
+# fmt: off
+@triton.jit
+def gated(
+    gates, values,
+    ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, GATE_LIMIT: tl.constexpr, UP_LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+):
+    # fmt: on
     # Comparisons rather than minimum and maximum, so that NaN stays NaN.
     if GATE_LIMIT is not None:
         gates = tl.where(gates > GATE_LIMIT, GATE_LIMIT, gates)
@@ -29,7 +41,7 @@ def fusewright_glu(
         values = tl.where(values > UP_LIMIT, UP_LIMIT, values)
     if UP_OFFSET != 0:
         values += UP_OFFSET
-    tl.store(out + row.to(tl.int64) * width + lanes, _activate(gates, ACTIVATION, SLOPE) * values, mask=mask)
+    return _activate(gates, ACTIVATION, SLOPE) * values
 
 
 @triton.jit

@@ -11,6 +11,12 @@ def row_block(block, rows, ROWS: tl.constexpr):
 
 
 @triton.jit
+def lanes_of_block(block: tl.constexpr, valid, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    lanes = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return lanes, (lanes < WIDTH) & valid
+
+
+@triton.jit
 def coordinates(row, size1, size2):
     outer = row // size2
     return (outer // size1).to(tl.int64), (outer % size1).to(tl.int64), (row % size2).to(tl.int64)

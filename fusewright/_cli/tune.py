@@ -1,4 +1,4 @@
-"""The `fusewright` command."""
+"""Writes tuning tables for the GPU at hand."""
 
 from __future__ import annotations
 
@@ -21,11 +21,7 @@ from fusewright.tuner import search
 _BAR = 30
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="fusewright")
-    tune = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "tune", help="write tuning tables for the GPU at hand"
-    )
+def add_arguments(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("--only", nargs="+", choices=tuning.KERNELS, default=tuning.KERNELS, help="the tables to write")
     tune.add_argument(
         "--out",
@@ -35,14 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     tune.add_argument("--force", action="store_true", help="replace tables that exist")
     tune.add_argument("--verbose", action="store_true", help="print every timing")
-    options = parser.parse_args(arguments)
+
+
+def run(options: argparse.Namespace) -> None:
     if options.verbose:
         logging.getLogger("fusewright").addHandler(logging.StreamHandler(sys.stdout))
         logging.getLogger("fusewright").setLevel(logging.INFO)
-    try:
-        _tune(options.only, options.out.expanduser(), options.force)
-    except (OSError, UnsupportedError) as error:
-        sys.exit(f"fusewright tune: {error}")
+    _tune(options.only, options.out.expanduser(), options.force)
 
 
 def _tune(kernels: Sequence[str], folder: Path, force: bool) -> None:

@@ -1,0 +1,1 @@
+"""Providers that call a hardware vendor's own library."""

@@ -1,0 +1,49 @@
+"""Merges a quantisation with the norm or the GLU before it, whose result is then never written."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Node
+
+from fusewright.passes.adaln import Normed
+from fusewright.passes.arithmetic import computed
+from fusewright.passes.facts import GraphFacts
+from fusewright.passes.glu import Glu
+from fusewright.passes.merge_norm import with_its_sum
+from fusewright.passes.quantize import Quantized
+from fusewright.passes.region import DeclinedError
+from fusewright.passes.row_scales import unwrapped
+from fusewright.passes.schedule import check_can_share_a_launch
+from fusewright.passes.site import Fusion, Match
+from fusewright.passes.values import example
+
+
+def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+    by_root = {match.root: match for match in matches}
+    by_result = {computed(match.root): match for match in matches}
+    for match in (match for match in matches if isinstance(match, Quantized)):
+        result = unwrapped(match.x)
+        producer = by_result.get(result) or (None if result in facts.claimed else facts.norms.get(result))
+        if not isinstance(producer, Normed | Glu) or not example(result).is_contiguous():
+            continue
+        summed = isinstance(producer, Normed) and with_its_sum(producer, by_root, facts, taken, is_quantized=True)
+        for earlier in (summed, None) if summed else (None,):
+            with contextlib.suppress(DeclinedError):
+                if match.root not in taken:
+                    yield _extended(earlier or producer.fusion(facts), match, by_root, facts)
+
+
+def _extended(earlier: Fusion, match: Quantized, by_root: dict[Node, Match], facts: GraphFacts) -> Fusion:
+    sites = [site for site in earlier.matches if site.root in by_root]  # a plain norm is none
+    arguments = vars(earlier.op.bind(*earlier.call.args))
+    del arguments["out_dtype"]
+    after = dataclasses.replace(earlier, matches=sites)
+    fusion = match.ending(facts, f"{earlier.op.name}_int8", arguments, earlier.region.inputs, after)
+    if fusion.region.shared:
+        raise DeclinedError("the values are used before they are quantised too")
+    if len(earlier.region.roots) > 1:
+        check_can_share_a_launch(fusion, by_root, facts)
+    return fusion
