@@ -20,8 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("no CUDA device is available; use --device cpu")
-    # The passes suite spends minutes on the host, during which a GPU would sit idle.
-    defaults = [name for name in SUITES if name != "passes" or args.device == "cpu"]
+    # The passes suite spends minutes on the host, during which a GPU would sit idle. The CPU's matmuls are stock's.
+    defaults = [
+        name for name in SUITES if name not in (("passes",) if args.device == "cuda" else ("matmuls", "generation"))
+    ]
     try:
         selection = select(args.suites or defaults, args.only)
     except ValueError as error:
@@ -61,7 +63,7 @@ def select(suites: Sequence[str], patterns: Sequence[str]) -> dict[str, list[str
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all; on a GPU, not passes)")
+    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all that suit)")
     add("--only", nargs="+", default=[], metavar="NAME", help="run only these cases; shell wildcards work")
     add("--contenders", nargs="+", default=[], choices=contenders.NAMES, help="default: all that apply, but 'always'")
     add("--dynamic", action="store_true", help="compile with dynamic=True")

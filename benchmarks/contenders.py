@@ -1,5 +1,6 @@
 """The ways to run a workload, and the check that each passes before it is timed."""
 
+import dataclasses
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -24,7 +26,7 @@ COMPILERS: dict[str, Callable[[], dict[str, Any]]] = {
     "fusewright": lambda: {"backend": fusewright.backend()},
     "always": lambda: {"backend": fusewright.backend(policy="always")},
 }
-NAMES = ("eager", *COMPILERS, "op", "hand", "liger", "floor")
+NAMES = ("eager", *COMPILERS, "autotune", "op", "hand", "liger", "floor")
 
 # Two correct bf16 results differ by a few roundings of 2**-9 each; a wrong formula differs by about 1.
 TOLERANCE = 2e-2
@@ -32,7 +34,10 @@ TOLERANCE = 2e-2
 
 @contextmanager
 def benchmark_mode() -> Iterator[None]:
-    """The state for one case: nothing left from the last, and no autotuning choice read from or written to disk."""
+    """The state for one case: nothing left from the last, and no graph or autotuning choice read from disk.
+
+    Dynamic cases have equal graphs, so one would get the tiles and verdicts of another's sizes.
+    """
     torch.compiler.reset()
     counters.clear()
     torch.manual_seed(0)
@@ -40,7 +45,8 @@ def benchmark_mode() -> Iterator[None]:
         torch.cuda.empty_cache()
     with (
         torch.no_grad(),
-        torch._inductor.config.patch(autotune_local_cache=False),
+        torch._inductor.config.patch(autotune_local_cache=False, fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
         # Otherwise a pass that failed would only warn, and stock Inductor would be timed under our name.
         mock.patch.dict(os.environ, FUSEWRIGHT_STRICT="1"),
         mock.patch.object(benchmarker, "benchmark_gpu", time_for_autotuning),
@@ -51,6 +57,14 @@ def benchmark_mode() -> Iterator[None]:
 def compiled(function: Callable[..., Any], name: str, options: Options) -> Callable[..., Any]:
     # fullgraph turns every fallback to eager into an error.
     return torch.compile(function, fullgraph=True, dynamic=options.dynamic, **COMPILERS[name]())
+
+
+def _compiled_for(workload: Workload, name: str, options: Options) -> Contender:
+    if workload.first_inputs is None:
+        return Contender(compiled(workload.function, name, options))
+    function = compiled(workload.function, name, dataclasses.replace(options, dynamic=True))
+    function(*workload.first_inputs())
+    return Contender(function)
 
 
 def cache_outcomes() -> dict[str, int]:
@@ -71,9 +85,7 @@ def checked_contenders(
     passed, errors = {}, {}
     for name in names:
         try:
-            contender = (
-                Contender(compiled(workload.function, name, options)) if name in COMPILERS else offered.get(name)
-            )
+            contender = _compiled_for(workload, name, options) if name in COMPILERS else offered.get(name)
             if contender is not None:
                 check(_output_on_fixed_inputs(contender, workload), expected)
                 passed[name] = contender

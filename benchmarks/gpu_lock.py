@@ -41,9 +41,10 @@ class _Lock:
 
 
 @contextmanager
-def alone_on_the_gpu() -> Iterator[None]:
+def alone_on_the_gpu(only_to_tune: bool = False) -> Iterator[None]:
     from torch._dynamo import convert_frame
     from torch._inductor.fx_passes import pad_mm
+    from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from triton import JITFunction
 
@@ -52,8 +53,11 @@ def alone_on_the_gpu() -> Iterator[None]:
         lock = _Lock(file)
         for owner, name in compilers:
             patches.enter_context(mock.patch.object(owner, name, lock.state(False)(getattr(owner, name))))
-        # Inductor times matmuls in the middle of a compile, to decide whether to pad them.
+        # Inductor times matmuls in the middle of a compile, to decide whether to pad them and which template to use.
         timer: Callable[..., Any] = lock.state(True)(pad_mm.get_do_bench())
         patches.enter_context(mock.patch.object(pad_mm, "get_do_bench", lambda: timer))
-        with lock.state(True):
+        patches.enter_context(
+            mock.patch.object(benchmarker, "benchmark_gpu", lock.state(True)(benchmarker.benchmark_gpu))
+        )
+        with lock.state(not only_to_tune):
             yield

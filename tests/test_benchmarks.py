@@ -11,6 +11,7 @@ from benchmarks.options import Options
 from benchmarks.workloads import Contender, Workload
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
+from benchmarks.workloads.language_model import Generator
 
 
 @pytest.fixture
@@ -44,6 +45,29 @@ def test_serving_drift_and_passes(run):
     for row in record["suites"]["passes"].values():
         result = row["contenders"]["always"]
         assert 0 < result["shallow"]["fused_ops"] < result["deep"]["fused_ops"]
+
+
+def test_matmuls(run):
+    status, record = run("matmuls --only *-32 --contenders eager")
+
+    assert status == 0
+    assert {"a8w8-32", "qkv-8b-32", "packed-3.8b-32", "int8-glu-3072-32"} <= record["suites"]["matmuls"].keys()
+
+
+def test_host_times(run):
+    status, record = run("overhead --only host-time* --contenders eager")
+
+    assert status == 0
+    assert list(record["suites"]["overhead"]) == ["host-time", "host-time-int8"]
+
+
+@torch.no_grad()
+def test_both_ways_to_generate_give_the_logits_of_the_first_step():
+    generator = Generator(Options("cpu", small=True), batch=2, compiler=None)
+    exact = generator.in_float32(generator.prefill())
+
+    for logits in (generator.in_a_loop(generator.prefill()), generator.with_generate(1)):
+        check(logits.float(), exact)
 
 
 def test_a_failing_case_is_reported_and_the_rest_go_on(run, monkeypatch, capsys):

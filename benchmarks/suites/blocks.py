@@ -13,7 +13,7 @@ from benchmarks.suites import Row, Suite
 from benchmarks.timing import summarise, time_on_host
 from benchmarks.workloads.blocks import BLOCKS
 
-ROUNDS = 15
+ROUNDS = 45  # the clock of a GPU at its power limit moves a large matmul by as much as the glue saves
 
 
 def measure(case: str, names: Sequence[str], options: Options) -> Row:

@@ -1,4 +1,4 @@
-"""The chains and serving suites: the time of one call, beside a copy of as many bytes."""
+"""The chains, serving and matmuls suites: the time of one call, beside a copy of as many bytes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ from benchmarks.suites import Row, Suite
 from benchmarks.timing import summarise, time_on_host, time_replays
 from benchmarks.workloads import Builder, Workload
 from benchmarks.workloads.chains import CHAINS, LARGE_CHAINS
+from benchmarks.workloads.matmuls import MATMULS
 from benchmarks.workloads.serving import SERVING
 from benchmarks.workloads.tensors import DTYPE, randn
 
@@ -98,5 +99,12 @@ SERVING_SUITE = Suite(
     measure=partial(measure, SERVING),
     tabulate=tabulate,
     default_contenders=("stock", "fusewright", "op", "liger", "floor"),
+    extra_contenders=("eager", "tuned", "always"),
+)
+MATMULS_SUITE = Suite(
+    cases=list(MATMULS),
+    measure=partial(measure, MATMULS),
+    tabulate=tabulate,
+    default_contenders=("stock", "autotune", "fusewright"),
     extra_contenders=("eager", "tuned", "always"),
 )

@@ -12,10 +12,12 @@ from benchmarks.options import Options
 from benchmarks.suites import Row, Suite
 from benchmarks.timing import summarise, time_on_host
 from benchmarks.workloads import Inputs, Workload
+from benchmarks.workloads.matmuls import int8_matmul
 from benchmarks.workloads.tensors import randn
 
 SITES, ROUNDS = 32, 300
 ROWS, WIDTH = 16, 256  # so small that the device always waits for the host
+INT8_ROWS = 24  # stock cannot run 16 or fewer
 
 
 def many_sites(options: Options) -> Workload:
@@ -35,10 +37,28 @@ def many_sites(options: Options) -> Workload:
     return Workload(f"{sites} sites", stack, inputs)
 
 
+def many_int8_matmuls(options: Options) -> Workload:
+    """With a dynamic length, where a site has a launch for each band of rows, and skips all but one."""
+    sites = options.repeats(SITES)
+    one = int8_matmul(options, INT8_ROWS, WIDTH, WIDTH)
+
+    # The sites share no operand, or Inductor would scale them all in one kernel.
+    def stack(*operands: Inputs) -> list[Tensor]:
+        return [one.function(*own) for own in operands]
+
+    def inputs() -> Inputs:
+        return tuple(one.inputs() for _ in range(sites))
+
+    return Workload(f"{sites} sites", stack, inputs, first_inputs=inputs)
+
+
+HOST_TIMES = {"host-time": many_sites, "host-time-int8": many_int8_matmuls}
+
+
 def measure(case: str, names: Sequence[str], options: Options) -> Row:
     if case == "compile-time":
         return {"contenders": time_cold_and_warm(("stock", "fusewright"), options)}
-    workload = many_sites(options)
+    workload = HOST_TIMES[case](options)
     contenders, errors = checked_contenders(workload, names, options)
     inputs = workload.inputs()
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -48,14 +68,17 @@ def measure(case: str, names: Sequence[str], options: Options) -> Row:
 
 
 def tabulate(rows: Mapping[str, Row]) -> str:
-    layouts = {"host-time": _host_time_table, "compile-time": _compile_time_table}
-    return "\n\n".join(layouts[case](row["contenders"]) for case, row in rows.items())
+    return "\n\n".join(
+        _host_time_table(case, row["contenders"]) if case in HOST_TIMES else _compile_time_table(row["contenders"])
+        for case, row in rows.items()
+    )
 
 
-def _host_time_table(results: Mapping[str, Row]) -> str:
+def _host_time_table(case: str, results: Mapping[str, Row]) -> str:
     return tables.markdown(
         [
             {
+                "case": case,
                 "contender": name,
                 "host µs for a site and a matmul": tables.timing(result),
                 "over stock": f"{result['us'] - results['stock']['us']:+.1f}" if "stock" in results else "",
@@ -81,7 +104,7 @@ def _compile_time_table(results: Mapping[str, Row]) -> str:
 
 
 SUITE = Suite(
-    cases=("host-time", "compile-time"),
+    cases=(*HOST_TIMES, "compile-time"),
     measure=measure,
     tabulate=tabulate,
     default_contenders=("stock", "always"),

@@ -28,6 +28,7 @@ class Workload:
     inputs: Callable[[], Inputs]  # draws a new random set
     rivals: Mapping[str, Contender] = field(default_factory=dict)  # other code that computes the same
     bytes_read: int | None = None  # where it reads only a part of its inputs
+    first_inputs: Callable[[], Inputs] | None = None  # of another length, to compile for with dynamic shapes
 
 
 Builder = Callable[[Options], Workload]

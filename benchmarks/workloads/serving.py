@@ -13,7 +13,7 @@ from fusewright import ops
 MAX_POSITION = 32768
 
 
-def serving_rope(options: Options, tensor_parallel: int, tokens: int) -> Workload:
+def serving_rope(options: Options, tensor_parallel: int, tokens: int, compiled_at: int | None = None) -> Workload:
     tokens, query_heads, kv_heads = options.tokens(tokens), 32 // tensor_parallel, 8 // tensor_parallel
     widths = [heads * HEAD_SIZE for heads in (query_heads, kv_heads, kv_heads)]
     turns = rotations(options, MAX_POSITION, HEAD_SIZE // 2)
@@ -37,7 +37,7 @@ def serving_rope(options: Options, tensor_parallel: int, tokens: int) -> Workloa
     def with_liger(*unpacked: Tensor) -> tuple[Tensor, ...]:
         return tuple(x.transpose(1, 2).view(tokens, -1) for x in liger.rope(*unpacked))
 
-    def inputs() -> Inputs:
+    def inputs(tokens: int = tokens) -> Inputs:
         positions = torch.randint(MAX_POSITION, (tokens,), device=options.device)
         return positions, randn(options, tokens, sum(widths)), shared_cache
 
@@ -47,6 +47,7 @@ def serving_rope(options: Options, tensor_parallel: int, tokens: int) -> Workloa
         inputs,
         rivals={"op": Contender(in_place), **liger.rival(options, with_liger, prepare=unpack)},
         bytes_read=tokens * (query_heads + kv_heads + 1) * HEAD_SIZE * DTYPE.itemsize,
+        first_inputs=partial(inputs, options.tokens(compiled_at)) if compiled_at else None,
     )
 
 
@@ -64,4 +65,12 @@ SERVING: dict[str, Builder] = {
     f"tp{tensor_parallel}-{tokens}": partial(serving_rope, tensor_parallel=tensor_parallel, tokens=tokens)
     for tensor_parallel in (1, 2, 4, 8)
     for tokens in (1, 4, 16, 64, 512, 8192)
+}
+# A dynamic graph keeps the verdict and the tiles of the length that compiled it.
+SERVING |= {
+    f"tp{shards}-{tokens}-after-{first}": partial(
+        serving_rope, tensor_parallel=shards, tokens=tokens, compiled_at=first
+    )
+    for shards in (1, 8)
+    for tokens, first in ((4, 8192), (64, 8192), (8192, 4))
 }
