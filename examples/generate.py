@@ -1,5 +1,7 @@
 """Generates text with a pretrained model whose RoPE and SwiGLU sites are all rewritten, and compares it with eager."""
 
+import sys
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -11,10 +13,11 @@ SETTINGS = {"policy": "always", "codegen": "none"}  # every site, and no wait fo
 
 
 @torch.no_grad()
-def main() -> None:
+def main(name: str = MODEL) -> None:
+    """Takes a chat model's name on the Hugging Face Hub, or its folder."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
 
@@ -34,4 +37,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

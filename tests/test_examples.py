@@ -1,0 +1,77 @@
+"""Each example runs as a script, and fuses what it says. The quickstart and the collectives' are tested elsewhere."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from fusewright._cli import main
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, capsys):
+    def printed(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return printed
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def report(name, *options):
+        main(["explain", *options, "--verify", "--json", str(tmp_path / "report.json"), str(EXAMPLES / name)])
+        assert "The result matches eager's." in capsys.readouterr().out
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return report
+
+
+def test_repeated_blocks(explain):
+    report = explain("repeated_blocks.py", "--policy", "always", "--codegen", "none")
+    assert report["graphs"] < 6  # the layers
+    assert report["counts"]["rope"] == 2 * report["graphs"] <= 2 * report["counts"]["adaln"]
+    assert "FluxTransformerBlock.attn" in {site["module"] for site in report["sites"]}
+
+
+@pytest.mark.slow
+def test_own_pipeline(explain, tmp_path):
+    (site,) = explain("own_pipeline.py", "--graphs", str(tmp_path))["sites"]
+    assert (site["op"], site["outcome"]) == ("adaln", "fused")
+    assert "aten._assert_async" not in (tmp_path / "graph0.before.txt").read_text()
+
+
+def test_exported(run):
+    printed = run("exported.py")
+    assert all(f"{op}.default" in printed for op in ("adaln", "glu", "residual_gate"))
+    assert "The result matches eager's." in printed
+
+
+def test_inspection(run, tmp_path):
+    assert "in model.layers.{0-1}.self_attn" in run("inspection.py")
+    assert "qk_rope on" in (tmp_path / "report.html").read_text()
+
+
+def test_generate(run, tmp_path):
+    """On a one-layer model with random weights, in place of the pretrained one."""
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages[0]['content'] }}")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 32}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, eos_token_id=None, initializer_range=0.5, **sizes))
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path / "model")
+
+    printed = run("generate.py", "model")
+
+    assert "rope on" in printed and "glu on" in printed
+    assert len(set(printed.split("\n\n")[-2].split())) > 1
+    assert printed.endswith("This is the text that eager writes.\n")
