@@ -1,0 +1,75 @@
+"""The Python in the README and the manual runs as written."""
+
+import contextlib
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusewright
+from tests.models import Stack
+from tests.support import assert_matches, rewritten
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def snippets(page, language="python"):
+    """Each with blank lines before it, so that a traceback gives its line in the page."""
+    text = page.read_text(encoding="utf-8")
+    blocks = re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+PAGES = [page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))] if snippets(page)]
+PAGES.remove(CHECKOUT / "docs/extending.md")  # tests/extending runs it, with the packages that it needs installed
+
+
+@contextlib.contextmanager
+def one_rank():
+    class Attention:
+        def exchange(self, x):
+            return x
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        tensors = {name: torch.randn(2, 8) for name in ("x", "routed", "shared")}
+        yield {"group": dist.group.WORLD, "Attention": Attention, "compiled": torch.neg, **tensors}
+    finally:
+        dist.destroy_process_group()
+
+
+# What a page takes for granted, beyond torch, fusewright, a model and its inputs.
+GIVEN = {"collectives.md": one_rank}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fusewright.keep_eager, "by_backend", dict(fusewright.keep_eager.by_backend))
+    caplog.set_level(logging.NOTSET, "fusewright")  # which restores the level afterwards
+    model, inputs = Stack(2), tuple(Stack.inputs())
+
+    with GIVEN.get(page.name, lambda: contextlib.nullcontext({}))() as given, torch.no_grad():
+        scope = {"torch": torch, "fusewright": fusewright, "model": model, "inputs": inputs, **given}
+        for snippet in snippets(page):
+            exec(compile(snippet, page, "exec"), scope)
+        if isinstance(scope["model"], torch.nn.Module):  # compiling is lazy
+            assert_matches(scope["model"](*inputs), model(*inputs))
+
+
+def outline(value):
+    if isinstance(value, dict):
+        return {key: None if key in ("counts", "shape") else outline(item) for key, item in value.items()}
+    return outline(value[0]) if isinstance(value, list) and value else None
+
+
+def test_the_json_in_the_manual_has_the_keys_of_a_report():
+    (shown,) = map(json.loads, snippets(CHECKOUT / "docs/report.md", "json"))
+    written = json.loads(rewritten(Stack(1), *Stack.inputs(), verify=True).to_json())
+    assert outline(shown) == outline(written)
+    assert shown["format_version"] == written["format_version"]
