@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: quickstart test test-slow lint benchmark
+.PHONY: quickstart test test-slow test-all lint benchmark
 
 quickstart: $(READY)
 	$(BIN)/python examples/quickstart.py
@@ -18,6 +18,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(TESTS)
+
+test-all: $(READY)
+	$(PYTEST) $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
