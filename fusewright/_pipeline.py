@@ -107,7 +107,7 @@ def _run_arithmetic(graph: Graph, settings: Settings, observer: Observer) -> dic
     with facts.planning():
         alone, misses = _recognise(facts, settings)
         taken: set[Node] = set()  # grows as the merges are drawn, so those that come too late are never planned
-        merged = (fusion for merge in families.MERGES for fusion in merge(list(alone), facts, taken))
+        merged = (fusion for merge in families.MERGES for fusion in merge(alone, facts, taken))
         neighbours = Neighbours(list(alone.values()), facts)
         verdicts = _choose(itertools.chain(merged, alone.values()), taken, neighbours, settings)
         chosen = [(v.fusion, v.provider) for v in dict.fromkeys(verdicts.values()) if v.provider and not v.objection]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -88,9 +88,9 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     return [_longest(matmul, facts) for matmul in matmuls]
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+def merge(alone: Mapping[Match, Fusion], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
     """Offers the matmuls before the chains that follow them, which pay only if their inputs are in memory."""
-    return (match.fusion(facts) for match in matches if isinstance(match, Int8Matmul))
+    return (fusion for match, fusion in alone.items() if isinstance(match, Int8Matmul))
 
 
 def _longest(matmul: Node, facts: GraphFacts) -> Int8Matmul | NearMiss:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from torch.fx import Node
 
@@ -18,7 +18,7 @@ from fusewright.passes.site import Fusion, Match, fuse
 from fusewright.passes.values import call, shape
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+def merge(matches: Collection[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
     by_root = {match.root: match for match in matches}
     # Of the nodes that one plain norm passes through, the last takes in the most.
     plain = {norm.norm.x: norm for norm in facts.norms.values() if computed(norm.root) is norm.root}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from torch.fx import Node
 
@@ -21,10 +21,10 @@ from fusewright.passes.site import Fusion, Match
 from fusewright.passes.values import example
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
-    by_root = {match.root: match for match in matches}
-    by_result = {computed(match.root): match for match in matches}
-    for match in (match for match in matches if isinstance(match, Quantized)):
+def merge(alone: Mapping[Match, Fusion], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+    by_root = {match.root: match for match in alone}
+    by_result = {computed(match.root): match for match in alone}
+    for match in (match for match in alone if isinstance(match, Quantized)):
         result = unwrapped(match.x)
         producer = by_result.get(result) or (None if result in facts.claimed else facts.norms.get(result))
         if not isinstance(producer, Normed | Glu) or not example(result).is_contiguous():
@@ -33,7 +33,7 @@ def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iter
         for earlier in (summed, None) if summed else (None,):
             with contextlib.suppress(DeclinedError):
                 if match.root not in taken:
-                    yield _extended(earlier or producer.fusion(facts), match, by_root, facts)
+                    yield _extended(earlier or alone.get(producer) or producer.fusion(facts), match, by_root, facts)
 
 
 def _extended(earlier: Fusion, match: Quantized, by_root: dict[Node, Match], facts: GraphFacts) -> Fusion:

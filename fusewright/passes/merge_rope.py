@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -62,7 +62,7 @@ class Chain:
         return self.join_axis, *((s.key, facts.key((s.cos, s.sin))) for s in self.streams)
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+def merge(matches: Collection[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
     """Yields the widest fusions first, leaving out the roots that are `taken` by then."""
 
     def left(chains: Iterable[Chain]) -> list[Chain]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -94,11 +94,10 @@ def _gated(glu: Glu, by_result: dict[Node, Linear], facts: GraphFacts) -> Projec
     return Projections(matmuls[0], layers, (glu, gate, up)) if fits else None
 
 
-def merge(matches: Sequence[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
+def merge(matches: Collection[Match], facts: GraphFacts, taken: set[Node]) -> Iterator[Fusion]:
     """Yields the projections that end in a GLU, with that GLU."""
-    wanted = set(matches)
     for match in matches:
-        if isinstance(match, Projections) and match.gated and match.gated[0] in wanted:
+        if isinstance(match, Projections) and match.gated and match.gated[0] in matches:
             try:
                 yield _with_glu(match, *match.gated, facts)
             except DeclinedError:
