@@ -58,9 +58,7 @@ def _on_all_ranks(group: Any) -> Iterator[None]:
 
 
 def _check_device(device: torch.device) -> None:
-    target = target_of(device)
-    if not target.runs_dual_all_reduce:
-        raise UnsupportedError(f"the kernel does not run on {target.architecture}")
+    target_of(device).check_dual_all_reduce()
 
 
 def _check_connected(places: list[tuple[str, str]], device: torch.device) -> None:

@@ -18,8 +18,6 @@ from fusewright.kernels.targets import Target, target_of
 from fusewright.lowerings import registry
 from fusewright.ops._define import FusedOp
 
-_FALLBACKS = ("reference", "inductor")  # they run an op's definition, and have no kernel of their own
-
 
 def add_arguments(doctor: argparse.ArgumentParser) -> None:
     """It takes none."""
@@ -95,7 +93,7 @@ def _provider(op: FusedOp, typical: list[Any]) -> str:
     chosen, refusals = [], {}
     for call in typical:
         for provider in registry.candidates(op, call, None):
-            if provider.name in _FALLBACKS:
+            if provider.name in registry.WITHOUT_KERNELS:
                 continue
             try:
                 provider.prepare(op, call)

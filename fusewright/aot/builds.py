@@ -43,8 +43,7 @@ def _tiles(target: Target, table: str, everything: bool) -> Iterator[Build]:
 
 
 def _all_reduces(target: Target, everything: bool) -> Iterator[Build]:
-    if not target.runs_dual_all_reduce:
-        raise UnsupportedError(f"the kernel does not run on {target.architecture}")
+    target.check_dual_all_reduce()
     for ranks in communicator.BYTE_LIMITS if everything else [max(communicator.BYTE_LIMITS)]:
         for dtype in communicator.FORMATS:
             constants = communicator.constants(ranks, dtype)

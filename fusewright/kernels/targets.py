@@ -75,6 +75,10 @@ class Target:
     def runs_dual_all_reduce(self) -> bool:
         return self.vendor != "generic" and "dual_all_reduce" not in self.family.lacks
 
+    def check_dual_all_reduce(self) -> None:
+        if not self.runs_dual_all_reduce:
+            raise UnsupportedError(f"the kernel does not run on {self.architecture}")
+
     def __str__(self) -> str:
         if self.is_listed or self.vendor == "generic":
             return self.architecture

@@ -18,6 +18,8 @@ from fusewright.kernels.targets import Target, target_of
 if TYPE_CHECKING:
     from fusewright.ops._define import FusedOp
 
+WITHOUT_KERNELS = ("reference", "inductor")  # these providers run an op's definition
+
 _OR_REFERENCE = " or reference"
 
 
@@ -103,8 +105,10 @@ def provider_named(name: str) -> Provider:
 
 def as_compiled(name: str, call: Any) -> str:
     """The `provider=` of a call in a graph. Dynamic sizes can outgrow a kernel that took the example's."""
+    if not provider_named(name).is_foreign:
+        return name
     is_dynamic = any(isinstance(size, torch.SymInt) for x in tensors_of(call) for size in (*x.shape, *x.stride()))
-    return name + _OR_REFERENCE if is_dynamic and provider_named(name).is_foreign else name
+    return name + _OR_REFERENCE if is_dynamic else name
 
 
 def candidates(op: FusedOp, call: Any, forced: str | None) -> list[Provider]:
@@ -129,6 +133,12 @@ def dispatch(op: FusedOp, call: Any, forced: str | None) -> Any:
 def tensors_of(call: Any) -> list[torch.Tensor]:
     values = (item for value in vars(call).values() for item in (value if isinstance(value, list) else [value]))
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def uses_float64(call: Any) -> bool:
+    """In an operand other than a scalar, or in a result."""
+    dtypes = [tensor.dtype for tensor in tensors_of(call) if tensor.ndim] + list(vars(call).values())
+    return any(dtype is torch.float64 for dtype in dtypes)
 
 
 def device_of(call: Any) -> torch.device:

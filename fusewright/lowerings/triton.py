@@ -14,7 +14,7 @@ from fusewright._sizes import hint, same
 from fusewright.kernels.launch import Launch, Pointer, UnsupportedError
 from fusewright.kernels.targets import Target, target_of
 from fusewright.lowerings import inductor_launch
-from fusewright.lowerings.registry import Provider, device_of, tensors_of
+from fusewright.lowerings.registry import Provider, device_of, uses_float64
 from fusewright.ops._define import FusedOp
 from fusewright.ops._rotary_embedding import by_head
 
@@ -35,8 +35,7 @@ class TritonProvider(Provider):
             raise UnsupportedError("Triton is not installed")
         if not target_of(device).runs_triton and not (device.type == "cpu" and _interpreting()):
             raise UnsupportedError(f"the Triton kernels do not run on {target_of(device)}")
-        dtypes = [tensor.dtype for tensor in tensors_of(call) if tensor.ndim] + list(vars(call).values())
-        if any(dtype is torch.float64 for dtype in dtypes):
+        if uses_float64(call):
             raise UnsupportedError("the Triton kernels compute in float32, and this is float64")
         outputs = op.allocate(call)
         return functools.partial(_run, plan(op, call, outputs), device, outputs)

@@ -7,9 +7,9 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from fusewright.lowerings.registry import WITHOUT_KERNELS
 from fusewright.report.records import Site, is_mismatch
 
-_NO_KERNEL = ("reference", "inductor")
 _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 
 
@@ -37,7 +37,7 @@ class Row:
 
     @property
     def has_kernel(self) -> bool:
-        return self.first.provider not in _NO_KERNEL
+        return self.first.provider not in WITHOUT_KERNELS
 
     @property
     def worst(self) -> Site | None:
@@ -89,7 +89,7 @@ def phrases(changes: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def with_kernels(sites: Iterable[Site]) -> list[Site]:
-    return [site for site in sites if site.outcome == "fused" and site.provider not in _NO_KERNEL]
+    return [site for site in sites if site.outcome == "fused" and site.provider not in WITHOUT_KERNELS]
 
 
 def _size(count: int) -> str:

@@ -17,7 +17,7 @@ from fusewright import _torch
 from fusewright._sizes import count, hint
 from fusewright.kernels.launch import UnsupportedError
 from fusewright.kernels.targets import Target, target_of
-from fusewright.lowerings.registry import Provider, ReferenceProvider, device_of, tensors_of
+from fusewright.lowerings.registry import Provider, ReferenceProvider, device_of, tensors_of, uses_float64
 from fusewright.ops._define import FusedOp
 from fusewright.ops._norm import normalize
 from fusewright.ops._operands import working_dtype
@@ -42,10 +42,8 @@ class VendorProvider(Provider):
         require(target_of(device_of(call)).vendor == self.vendor, f"{self.name} runs only on {self.vendor} devices")
         library(self.module)
         op.allocate(call)  # for its checks
-        tensors = [tensor for tensor in tensors_of(call) if tensor.ndim]
-        dtypes = [*(tensor.dtype for tensor in tensors), *vars(call).values()]
-        require(all(dtype is not torch.float64 for dtype in dtypes), f"{self.name} has no float64 kernels")
-        if not all(count(tensor.shape) for tensor in tensors):  # nothing to launch
+        require(not uses_float64(call), f"{self.name} has no float64 kernels")
+        if not all(count(tensor.shape) for tensor in tensors_of(call)):  # nothing to launch
             return ReferenceProvider().prepare(op, call)
         run = getattr(self, op.name)(call)
         return lambda: _torch.pytree.tree_map_only(Tensor, Tensor.contiguous, run())
