@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ import torch.distributed as dist
 import fusewright
 from tests.models import Stack
 from tests.support import assert_matches, rewritten
-
-CHECKOUT = Path(__file__).parent.parent
+from tests.test_installation import CHECKOUT
 
 
 def snippets(page, language="python"):

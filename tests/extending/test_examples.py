@@ -1,11 +1,11 @@
 """The example packages, installed by pip and found by their entry points."""
 
 import os
-import re
 import shutil
 
 import pytest
 
+from tests.test_docs import snippets
 from tests.test_installation import CHECKOUT, pip, python
 
 PACKAGES = [CHECKOUT / "examples" / name for name in ("provider_package", "rule_package")]
@@ -37,8 +37,7 @@ def test_an_example_is_under_60_lines(package):
 def test_the_examples_and_the_manual_once_installed(tmp_path):
     copies = [shutil.copytree(package, tmp_path / package.name) for package in PACKAGES]
     pip("install", *map(str, copies), "--target", str(tmp_path / "site"), cwd=tmp_path)
-    pages = "".join((CHECKOUT / "docs" / page).read_text() for page in ("extending.md", "vendors.md"))
-    manual = "".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL))
+    manual = "".join(code for page in ("extending.md", "vendors.md") for code in snippets(CHECKOUT / "docs" / page))
     script = USE.replace("print(", manual + "\nprint(")
 
     found = python(script, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), str(CHECKOUT)]))
