@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +10,16 @@ os.environ["FUSEWRIGHT_STRICT"] = "1"
 os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"  # on a GPU, a timing decides whether a tiny matmul is padded
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # each core has a worker, and an idle thread spins
+    torch.set_num_threads(1)
+
+    if importlib.util.find_spec("triton"):
+        from tests.interpreter import patch_the_language_once_a_launch
+
+        patch_the_language_once_a_launch()
+
+# Tracing allocates so fast that, by default, a tenth of the time goes to walking the heap.
+gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):

@@ -80,7 +80,8 @@ def as_git_url(copy):
     return f"git+{copy.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
 def test_the_name_works_with_no_import(publish, copy, tmp_path):
     site = tmp_path / "site"
     pip("install", publish(copy), "--target", str(site), cwd=tmp_path)

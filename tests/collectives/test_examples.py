@@ -39,6 +39,7 @@ def gated_norms(report):
 ROUTES = {"equal_splits": contextlib.nullcontext, "keep_eager": lambda: fusewright.keep_eager("all_to_all_single")}
 
 
+@pytest.mark.slow
 @on_ranks(2, 4)
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_ulysses_block_equals_eager_and_sends_empty_splits(ranks, route):

@@ -120,6 +120,7 @@ def test_a_block_with_every_family():
     assert_dynamic(block, [block_inputs(n) for n in LENGTHS], BLOCK_OPS)
 
 
+@pytest.mark.slow
 def test_a_real_block():
     model, _ = ZOO["flux"](device=DEVICE)
     calls = []
@@ -130,6 +131,7 @@ def test_a_real_block():
     assert_dynamic(model.transformer_blocks[0], calls, ops)
 
 
+@pytest.mark.slow
 def test_a_whole_model():
     model, _ = ZOO["qwen3"](device=DEVICE)
     calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]

@@ -226,7 +226,7 @@ def test_a_whole_block(codegen):
     assert codegen == "inductor" or fused_ops(report) == BLOCK_OPS  # Inductor may be given the kernels instead
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_two_key_heads_are_not_taken_for_a_pair(dynamic):
     workload = SERVING["tp4-4"](Options(DEVICE))
     inputs = workload.inputs()

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -108,6 +109,7 @@ def test_backward_twice_leaves_the_saved_tensors_untouched():
     assert_matches((first, second), [gradients(block(*inputs), inputs)] * 2)
 
 
+@pytest.mark.slow
 def test_no_more_bytes_are_saved_than_by_stock():
     inputs = trainable(block_inputs())
 
