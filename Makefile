@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: quickstart test test-slow test-all lint benchmark
+.PHONY: environment quickstart test test-slow test-all lint benchmark
+
+environment: $(READY)
 
 quickstart: $(READY)
 	$(BIN)/python examples/quickstart.py
