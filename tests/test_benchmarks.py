@@ -36,6 +36,7 @@ def test_chains_and_blocks_are_measured_and_recorded(run, capsys):
     assert "geometric mean of 13" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_serving_drift_and_passes(run):
     status, record = run("serving drift passes --only tp8-4 denoising *-stack --contenders eager op")
 

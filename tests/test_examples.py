@@ -60,6 +60,7 @@ def test_inspection(run, tmp_path):
     assert "qk_rope on" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_generate(run, tmp_path):
     """On a one-layer model with random weights, in place of the pretrained one."""
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, unk_token="w0"))

@@ -35,7 +35,7 @@ def assert_all_fused(report, name, provider):
     assert verdicts == {("fused", provider)}, str(report)
 
 
-@pytest.mark.parametrize("dtype", RELATIVE_ERROR, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", ZOO)
 def test_every_site_is_found(name, dtype):
     report = explained(name, dtype)

@@ -116,6 +116,7 @@ def test_a_changed_eps_is_followed(fn):
     assert_dynamic(fn, [[*chain("adaln")[1], eps] for eps in (1e-6, 0.5, 2.0)], {"adaln": 1})
 
 
+@pytest.mark.slow
 def test_a_block_with_every_family():
     assert_dynamic(block, [block_inputs(n) for n in LENGTHS], BLOCK_OPS)
 
