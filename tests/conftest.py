@@ -10,8 +10,7 @@ os.environ["FUSEWRIGHT_STRICT"] = "1"
 os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"  # on a GPU, a timing decides whether a tiny matmul is padded
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    os.environ["OMP_NUM_THREADS"] = "1"  # each core has a worker, and an idle thread spins
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # each core has a worker, and an idle thread spins
 
     if importlib.util.find_spec("triton"):
         from tests.interpreter import patch_the_language_once_a_launch
