@@ -78,7 +78,7 @@ class Int8Matmul(Match):
         ]
         if rest := [*scalars, *([] if self.gain == 1 else [self.gain])]:
             place = 0 if scales[0] else 1
-            first = scales[place] or call(aten.full.default, [], 1.0, device=example(self.x).device)
+            first = scales[place] or call(aten.full.default, [], 1.0, dtype=working, device=example(self.x).device)
             scales[place] = functools.reduce(functools.partial(call, aten.mul.Tensor), rest, cast(first, working))
         return scales
 
