@@ -12,6 +12,7 @@ _HOMES = {
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "DeletedGuards": "torch._dynamo.guards:DeletedGuardManagerWrapper",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "KernelCallLine": "torch._inductor.codegen.wrapper:KernelCallLine",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "Tracer": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "TracingContext": "torch._guards:TracingContext",

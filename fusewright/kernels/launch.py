@@ -37,6 +37,7 @@ class Launch:
     writes: tuple[str, ...]
     literal_sizes: bool = True  # whether it gains from being compiled for exactly these sizes
     options: Mapping[str, int] = dataclasses.field(default_factory=dict)  # for the compiler, such as num_stages
+    is_optional: bool = False  # whether it has no programs at some of its dynamic sizes
 
 
 def strides_over(shape: Sequence[Size], operand: Tensor | None) -> list[Size]:

@@ -88,14 +88,33 @@ def _emit(launch: Launch, arguments: dict[str, Any]) -> None:
     node_type, wrap = _torch.ir.UserDefinedTritonKernel, _torch.triton_kernel_wrap
     newer = {"launch_kwargs": ()} if "launch_kwargs" in inspect.signature(node_type.__init__).parameters else {}
     kernel, arguments = specialised(launch.kernel, arguments, launch.literal_sizes)
+    programs = _to_ir(launch.programs, {})
     with _declared_writes([name for name in launch.writes if name in arguments], arguments):
-        node_type(
+        node = node_type(
             kernel_idx=wrap.kernel_side_table.add_kernel(_configured(kernel, launch.num_warps, **launch.options)),
-            grid=[(_to_ir(launch.programs, {}), 1, 1)],
+            grid=[(programs, 1, 1)],
             tma_descriptor_metadata={},
             kernel_args=arguments,
             **newer,
         )
+    if launch.is_optional:
+        node.codegen = functools.partial(_write_unless_empty, node.codegen, programs)
+
+
+def _write_unless_empty(write: Callable[[Any], None], programs: Any, wrapper: Any) -> None:
+    """Puts the launch under an `if`. Inductor skips an empty one too, but only after microseconds of Python."""
+    write(wrapper)
+    call = wrapper.lines[-1]
+    if _torch.V.graph.cpp_wrapper or not isinstance(call, _torch.KernelCallLine):
+        return
+    write_call = call.codegen
+
+    def write_under_if(code: Any) -> None:
+        code.writeline(f"if {wrapper.codegen_python_sizevar(programs)}:")
+        with code.indent():
+            write_call(code)
+
+    call.codegen = write_under_if
 
 
 @functools.cache

@@ -57,8 +57,12 @@ def gathered_gate(x, branch, table, index):
     return x, adaln(x, scale, shift)
 
 
-def empty(*shapes):
-    return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+def int8_matmul(x, weight):
+    return torch._int_mm(x, weight.T) * 0.5
+
+
+def empty(*shapes, dtype=torch.bfloat16):
+    return [torch.empty(shape, dtype=dtype) for shape in shapes]
 
 
 serving = SERVING["tp1-16"](Options("cpu"))
@@ -67,6 +71,7 @@ CHAINS = [
     (partial_rope, empty((2, 50, 3072), (128,), (50, 1, 96), (50, 1, 96))),
     (joined_streams, empty((2, 9, 6, 128), (2, 50, 6, 128), (59, 1, 64), (59, 1, 64))),
     (gathered_gate, [*empty((2, 50, 1160), (2, 50, 1160), (5, 3480)), torch.zeros(50, dtype=torch.int64)]),
+    (int8_matmul, empty((50, 256), (128, 256), dtype=torch.int8)),
 ]
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The kernels as Inductor embeds them, compiled for an H100."""
 
 import re
+import shutil
 
 import pytest
 
@@ -11,11 +12,15 @@ SCRIPT = "import runpy; runpy.run_module('tests.kernels.compile_wrapper', run_na
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
-def test_the_kernels_compile_with_vector_accesses_and_no_float64(shapes):
-    launches = python(SCRIPT, shapes, cwd=CHECKOUT, TRITON_INTERPRET=0, CUDA_VISIBLE_DEVICES="")
+def test_the_kernels_compile_with_vector_accesses_and_no_float64(shapes, tmp_path):
+    # With this table a dynamic matmul has four launches, of which the wrapper must reach only one.
+    shutil.copy(CHECKOUT / "fusewright/kernels/tuning/sm_90-GEMM-A8W8.json", tmp_path / "cpu-GEMM-A8W8.json")
+    launches = python(
+        SCRIPT, shapes, cwd=CHECKOUT, TRITON_INTERPRET=0, CUDA_VISIBLE_DEVICES="", FUSEWRIGHT_TUNING_DIR=tmp_path
+    )
 
-    names = [re.search(r"\.entry fusewright_([a-z]+)", ptx)[1] for ptx in launches]
-    assert names == ["rope", "rope", "rope", "rope", "norm"]
+    names = [re.search(r"\.entry fusewright_([a-z0-9]+)", ptx)[1] for ptx in launches]
+    assert names == ["rope", "rope", "rope", "rope", "norm", "a8w8"]
     for ptx in launches:
         assert set(re.findall(r"st\.global(\S*)", ptx)) == {".v4.b32"}
         assert "ld.global.b16" not in ptx

@@ -61,9 +61,8 @@ def _launches(
     """
     x, rows, depth = arguments["x"], arguments["rows"], arguments["DEPTH"]
     targets.check_matmul(x.device)
-    for low, high, given in _bands(table, x.device):
-        if not may_be_within(rows, low, high):
-            continue
+    bands = [(low, high, tile) for low, high, tile in _bands(table, x.device) if may_be_within(rows, low, high)]
+    for low, high, given in bands:
         typical = min(max(hint(rows), low), high or sys.maxsize)
         problem = Problem(typical, sum(columns), depth, x.element_size(), weights)
         tile = given.fitted(problem, targets.compute_units(x.device), targets.shared_memory(x.device))
@@ -71,8 +70,9 @@ def _launches(
         tiling = {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
         offered = arguments | tiling | {"GROUP_M": tile.group_size_m}
         own = {name: offered[name] for name in kernel.arg_names}
+        programs *= _one_if_within(rows, low, high)
         yield Launch(
-            kernel, programs * _one_if_within(rows, low, high), tile.num_warps, own, writes, options=_options(tile, x)
+            kernel, programs, tile.num_warps, own, writes, options=_options(tile, x), is_optional=len(bands) > 1
         )
 
 
