@@ -67,7 +67,7 @@ def compilations(fn, calls, backend):
 
 def assert_dynamic(fn, calls, ops, extra_compilations=0):
     """Check that every call runs these fused ops and gives eager's values, with no guard of ours in the way."""
-    _, stock = compilations(fn, calls, "aot_eager")
+    _, stock = compilations(fn, calls, "aot_eager_decomp_partition")
     compiled, ours = compilations(fn, calls, fusewright.backend(**ALWAYS))
     assert ours <= stock + extra_compilations
     for args in calls:
