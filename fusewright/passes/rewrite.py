@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -174,25 +174,31 @@ class _Editor:
             return int(size)
         if size in self._sizes:
             return self._emit(self._sizes[size])
-        functions = _torch.sympy_functions
-        operators = {sympy.Add: operator.add, sympy.Mul: operator.mul, functions.FloorDiv: operator.floordiv}
-        operators |= {functions.Mod: operator.mod, functions.PythonMod: operator.mod, sympy.Pow: operator.pow}
-        operators |= {functions.Max: torch.sym_max, functions.Min: torch.sym_min}
-        combine = next(function for kind, function in operators.items() if isinstance(size, kind))
-        return self._emit(functools.reduce(functools.partial(call, combine), map(self._size, size.args)))
+        if (combine := _operator_of(size)) is None:
+            raise ValueError(f"no node of the graph computes the size {size}")
+        return self._emit(functools.reduce(functools.partial(call, combine), [self._size(arg) for arg in size.args]))
 
     @functools.cached_property
     def _sizes(self) -> dict[sympy.Expr, Value]:
+        """The inputs' sizes, and the first source of each that integer arithmetic cannot give, as `ceil(n / 2)`."""
         found: dict[sympy.Expr, Value] = {}
         for node in self._facts.nodes:
             value = example(node)
-            if isinstance(value, torch.SymInt) and (node.op == "placeholder" or value.node.expr.is_Symbol):
+            if isinstance(value, torch.SymInt) and (node.op == "placeholder" or not _operator_of(value.node.expr)):
                 found.setdefault(value.node.expr, node)
             elif is_tensor(node):
                 for axis, size in enumerate(value.shape):
-                    if isinstance(size, torch.SymInt) and (node.op == "placeholder" or size.node.expr.is_Symbol):
+                    if isinstance(size, torch.SymInt) and (node.op == "placeholder" or not _operator_of(size.node.expr)):
                         found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
         return found
+
+
+def _operator_of(size: sympy.Expr) -> Callable[[Any, Any], Any] | None:
+    functions = _torch.sympy_functions
+    operators = {sympy.Add: operator.add, sympy.Mul: operator.mul, functions.FloorDiv: operator.floordiv}
+    operators |= {functions.Mod: operator.mod, functions.PythonMod: operator.mod, sympy.Pow: operator.pow}
+    operators |= {functions.Max: torch.sym_max, functions.Min: torch.sym_min}
+    return next((function for kind, function in operators.items() if isinstance(size, kind)), None)
 
 
 def _empty_like(planned: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Under ``dynamic=True`` the fusions still fire, and batch and length stay symbolic."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -167,6 +168,33 @@ def test_every_other_token_of_a_flat_input():
         return rope(x[:, ::2], cos, sin), rope(rms_norm(x[:, ::2]), sin, cos)
 
     assert_dynamic(fn, [tensors((B, n, H, D), (D,), (D,)) for n in (10, 11, 300)], {"rope": 1})
+
+
+COMPUTED_LENGTHS = {
+    "ceiling": lambda n: math.ceil(n / 2) + 1,
+    "whole patches": lambda n: math.ceil(n / 4) * 2,
+    "a share": lambda n: int(n * 0.5) + 1,
+    "a root": lambda n: int(math.sqrt(n)) + 1,
+    "rounded": lambda n: round(n / 3) + 2,
+    "a power": lambda n: 2 ** (n // 8) + 1,
+}
+
+
+@each("length", COMPUTED_LENGTHS)
+def test_a_length_that_is_computed_from_another(length):
+    def fn(text, image, cos, sin):
+        joined = cat(rms_norm(text[:, : length(text.shape[1])]), rms_norm(image), dim=1)
+        return rope(joined, cos[: joined.shape[1]], sin[: joined.shape[1]])
+
+    assert_dynamic(fn, [tensors((B, n, D), (B, 5, D), (40, D), (40, D)) for n in (11, 26)], {"qk_rope": 1})
+
+
+def test_tokens_viewed_as_a_square():
+    def fn(x, scale):
+        side = int(math.sqrt(x.shape[1]))
+        return (rms_norm(x).view(B, side, side, C) * (1 + scale)).flatten(1, 2)
+
+    assert_dynamic(fn, [tensors((B, n, C), (B, 1, 1, C)) for n in (9, 25)], {"adaln": 1})
 
 
 DATA_DEPENDENT = {
