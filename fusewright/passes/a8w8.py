@@ -95,7 +95,7 @@ def merge(alone: Mapping[Match, Fusion], facts: GraphFacts, taken: set[Node]) ->
 
 def _longest(matmul: Node, facts: GraphFacts) -> Int8Matmul | NearMiss:
     """The chain ends early if going on would skip a rounding that counts. Inductor then does the rest."""
-    reason = "its sums have several uses" if len(kinds.readers(matmul)) > 1 else "no scale follows it"
+    reason = "its sums have several uses" if len(kinds.readers(matmul)) > 1 else "no scale follows it directly"
     if dtype(matmul.all_input_nodes[0]) != torch.int8:
         return NearMiss(Int8Matmul.family, matmul, "its input is unsigned")
     for stage in reversed(list(_stages(matmul))):

@@ -181,14 +181,18 @@ class _Editor:
     @functools.cached_property
     def _sizes(self) -> dict[sympy.Expr, Value]:
         """The inputs' sizes, and the first source of each that integer arithmetic cannot give, as `ceil(n / 2)`."""
+
+        def defines(node: Node, size: Any) -> bool:
+            return isinstance(size, torch.SymInt) and (node.op == "placeholder" or not _operator_of(size.node.expr))
+
         found: dict[sympy.Expr, Value] = {}
         for node in self._facts.nodes:
             value = example(node)
-            if isinstance(value, torch.SymInt) and (node.op == "placeholder" or not _operator_of(value.node.expr)):
+            if defines(node, value):
                 found.setdefault(value.node.expr, node)
             elif is_tensor(node):
                 for axis, size in enumerate(value.shape):
-                    if isinstance(size, torch.SymInt) and (node.op == "placeholder" or not _operator_of(size.node.expr)):
+                    if defines(node, size):
                         found.setdefault(size.node.expr, call(aten.sym_size.int, node, axis))
         return found
 
