@@ -70,7 +70,9 @@ class FusionPass(_torch.CustomGraphPass):  # type: ignore[name-defined]
         except Exception as error:
             if os.environ.get("FUSEWRIGHT_STRICT", "0") != "0":
                 raise
-            _warn_once(f"{type(error).__name__}: {error}")
+            cause = f"{type(error).__name__}: {error}"
+            observer.failed(cause)
+            _warn_once(cause)
             if graph.owning_module is not None:  # its collectives may be rewritten, as they are on the other ranks
                 graph.owning_module.recompile()
             return {}

@@ -58,6 +58,9 @@ class Observer:
     def replaced(self, by: Mapping[Value, Node]) -> None:
         pass
 
+    def failed(self, cause: str) -> None:
+        pass
+
 
 def run(graph: Graph, settings: Settings, observer: Observer) -> dict[Node, Site]:
     """Returns each site by the last node of its chain, in graph order."""

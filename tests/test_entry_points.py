@@ -214,8 +214,13 @@ def test_a_failure_leaves_the_graph_whole_and_warns_once(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         reports = [rewritten(block, *inputs) for _ in range(2)]
+    cause = f"RuntimeError: planted on {DEVICE}"
     assert [str(w.message) for w in caught if "fusewright" in str(w.message)] == [
-        f"fusewright left a graph as it was, because a pass failed: RuntimeError: planted on {DEVICE}"
+        f"fusewright left a graph as it was, because a pass failed: {cause}"
     ]
     for report in reports:
         assert report.graphs[0].after.code == report.graphs[0].before.code
+        assert report.failures == (cause,)
+        assert all(cause in form for form in (str(report), report.to_html(), report.to_json()))
+        with pytest.raises(AssertionError, match=cause):
+            report.require(rope=2)

@@ -29,6 +29,7 @@ class Journal(Observer):
         self._sites: dict[Node, Site] = {}
         self._drawn: list[tuple[Sequence[Node], Rewrite]] = []
         self._checks: dict[Node, verify.Check] = {}
+        self.failure: str | None = None
 
     def replacing_collectives(self, facts: GraphFacts) -> None:
         self._before = Before(facts)
@@ -64,6 +65,9 @@ class Journal(Observer):
             if used := [root for root in fusion.region.roots if not by[root]._erased]:
                 roots = [match.root for match in fusion.matches]
                 self._edits.append(Edit(roots, self._before, used, [by[root] for root in used], fusion))
+
+    def failed(self, cause: str) -> None:
+        self.failure = cause
 
     def close(self, sites: Mapping[Node, Site]) -> None:
         """Takes the pipeline's result, which is empty if a pass failed."""

@@ -59,7 +59,8 @@ class Recorder:
     def report(self, output: Any = None) -> Report:
         sites = tuple(site for journal in self._journals for site in journal.sites())
         rewrites = tuple(rewrite for journal in self._journals for rewrite in journal.rewrites())
-        return Report(output, sites, tuple(self._graphs), tuple(self._breaks), rewrites)
+        failures = tuple(journal.failure for journal in self._journals if journal.failure)
+        return Report(output, sites, tuple(self._graphs), tuple(self._breaks), rewrites, failures)
 
 
 def _snapshot(graph: Graph) -> GraphModule:

@@ -24,6 +24,7 @@ def document(report: Report) -> str:
         "counts": report.counts,
         "sites": list(map(_site, report.sites)),
         "graph_breaks": [each._asdict() for each in report.graph_breaks],
+        "failures": report.failures,
     }
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
 

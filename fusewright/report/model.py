@@ -28,6 +28,7 @@ class Report:
     graphs: tuple[GraphPair, ...]
     graph_breaks: tuple[GraphBreak, ...] = dataclasses.field(default=(), compare=False)
     _rewrites: tuple[Rewrite, ...] = dataclasses.field(default=(), compare=False)
+    failures: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def counts(self) -> collections.Counter[str]:

@@ -44,6 +44,7 @@ def _report(report: Report, style: Markup, opened: int = _MAX_OPEN) -> Markup:
         tag("h1", "fusewright report"),
         tag("div.tiles", _tiles(report)),
         tag("p.verdict.wrong" if report.mismatches else "p.verdict", verdict) if verdict else None,
+        [tag("p.verdict.wrong", failure) for failure in text.failures(report)],
         _sites(fold(report.sites)),
         _breaks(report.graph_breaks) if report.graph_breaks else None,
         _rewrites(report._rewrites, opened) if report._rewrites else None,

@@ -20,7 +20,7 @@ _MAX_LISTED = 4
 def document(report: Report) -> str:
     summary = f"fusewright: {totals(report.sites)} in {counted(len(report.graphs), 'graph')}"
     notes = "\n".join(filter(None, [_estimate(report.sites), verdict(report.sites)]))
-    return _paragraphs(summary, site_table(report.sites), _breaks(report.graph_breaks), notes)
+    return _paragraphs(summary, *failures(report), site_table(report.sites), _breaks(report.graph_breaks), notes)
 
 
 def shortfall(report: Report, wanted: Mapping[str, int]) -> str:
@@ -30,6 +30,7 @@ def shortfall(report: Report, wanted: Mapping[str, int]) -> str:
     found = [site for site in report.sites if site.family in wanted and site.outcome != "declined"]
     return _paragraphs(
         "\n".join(f"fusewright: required {lack}" for lack in lacks),
+        *failures(report),
         f"Near misses:\n{site_table(misses)}" if misses else "There is no near miss.",
         f"Found:\n{site_table(found)}" if found else "",
         _breaks(report.graph_breaks),
@@ -39,6 +40,13 @@ def shortfall(report: Report, wanted: Mapping[str, int]) -> str:
 def totals(sites: Sequence[Site]) -> str:
     outcomes = collections.Counter(site.outcome for site in sites)
     return ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("fused", "kept", "declined"))
+
+
+def failures(report: Report) -> list[str]:
+    return [
+        f"A pass failed, so the sites of {counted(graphs, 'graph')} are neither fused nor listed: {printable(cause)}"
+        for cause, graphs in collections.Counter(report.failures).items()
+    ]
 
 
 def site_table(sites: Sequence[Site]) -> str:
