@@ -13,6 +13,8 @@ from fusewright import _torch
 
 Size = Any  # an int or a torch.SymInt
 
+MARKED_DYNAMIC = "its width is marked dynamic, and the op is compiled for one width"
+
 
 def hint(size: Size) -> int:
     """The size in the example inputs. One that depends on the data gets a stand-in, which is never 0 or 1."""
@@ -55,6 +57,17 @@ def pin(symbols: Iterable[Any], shape_env: Any) -> None:
     """Guards on each symbol's hinted value, which makes every size that is written in them a constant."""
     for symbol, value in hints(sorted(symbols, key=str), shape_env).items():
         shape_env.evaluate_expr(sympy.Eq(symbol, value))
+
+
+def marked_dynamic(shape_env: Any) -> frozenset[Any]:
+    """The symbols that the user marked. Pinning one would fail the whole compilation."""
+    return frozenset(
+        symbol
+        for tracked in shape_env.tracked_fakes or ()
+        for axis, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ())
+        if constraint and not constraint.warn_only and isinstance(size := tracked.fake.shape[axis], torch.SymInt)
+        for symbol in size.node.expr.free_symbols
+    )
 
 
 def same(left: Size, right: Size) -> bool:

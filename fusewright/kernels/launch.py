@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._sizes import Size, hint, is_data_dependent, pin, same, unknowns
+from fusewright._sizes import MARKED_DYNAMIC, Size, hint, is_data_dependent, marked_dynamic, pin, same, unknowns
 
 OUTER_AXES = 3  # kernels address a row by this many coordinates
 VECTOR = 8  # elements in one 16-byte access to a 16-bit tensor
@@ -103,6 +103,8 @@ def constant(size: Size) -> int:
     if is_data_dependent(size):
         raise UnsupportedError("the width depends on the data")
     if isinstance(size, torch.SymInt):
+        if unknowns(size) & marked_dynamic(size.node.shape_env):
+            raise UnsupportedError(MARKED_DYNAMIC)
         pin(unknowns(size), size.node.shape_env)
     return hint(size)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from fusewright import _torch
+from fusewright import _sizes, _torch
 from fusewright._sizes import count
 from fusewright.passes import aliases, kinds, memo
 from fusewright.passes.values import Expr, aten, example, is_tensor, op_of, prims
@@ -41,6 +42,10 @@ class GraphFacts:
             elif self._equals_its_repeats(node):
                 self._canonical[node] = seen.setdefault(self._call_key(node), node)
             self._classify(node)
+
+    @functools.cached_property
+    def marked_dynamic(self) -> frozenset[Any]:
+        return _sizes.marked_dynamic(self.fake_mode.shape_env)
 
     def canonical(self, node: Node) -> Node:
         """The first node that computes the same value. Inference graphs repeat their views and casts."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch.fx import Node
 
+from fusewright._sizes import MARKED_DYNAMIC
 from fusewright.ops._define import OPS, FusedOp
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.region import DeclinedError, Region, region_between
@@ -72,6 +73,8 @@ def fuse(
     """Plans an op between its full-size inputs, the `activations`, and the roots, which it writes in the dtypes
     that they are stored in.
     """
+    if pinned and pinned & facts.marked_dynamic:
+        raise DeclinedError(MARKED_DYNAMIC)
     inputs, operands = list(nodes_in(activations)), list(nodes_in(list(arguments.values())))
     region = region_between(inputs, operands, roots or [match.root for match in matches], facts, compares)
     for dtype_name, stored in zip(dtype_names, region.dtypes, strict=False):
