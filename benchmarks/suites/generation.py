@@ -20,7 +20,7 @@ from benchmarks.suites import Row, Suite
 from benchmarks.timing import summarise, synchronize, take_turns
 from benchmarks.workloads.language_model import Generator
 
-ROUNDS, WARM_UPS = 7, 2
+ROUNDS, WARM_UPS = 15, 2
 
 _generator: Generator  # of this process
 
