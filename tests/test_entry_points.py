@@ -103,9 +103,9 @@ def test_twelve_equal_backends_compile_once():
     assert ops_run_by(torch.compile(fn, backend=fusewright.backend(**ALWAYS, only="glu"))) == {}
 
 
-def exported(fn, inputs):
+def exported(fn, inputs, **options):
     module = type("Block", (torch.nn.Module,), {"forward": lambda self, *inputs: fn(*inputs)})()
-    return torch.export.export(module, tuple(inputs))
+    return torch.export.export(module, tuple(inputs), **options)
 
 
 def traced(inputs, mode):
@@ -129,6 +129,17 @@ def test_the_pass_on_a_graph(trace):
     fusewright.FusionPass(policy="always", skip="projections")(module.graph)
     assert ops_in(module.graph) == ["adaln", "glu", "qk_rope", "residual_adaln", "residual_gate"]
     assert_matches(module(*inputs), block(*inputs))
+
+
+def test_an_exported_detach_still_stops_the_gradient():
+    def fn(x, gate, branch):
+        return x + gate.detach() * branch
+
+    inputs = [x.requires_grad_() for x in chain("residual_gate")[1]]
+    module = exported(fn, inputs).module()
+    fusewright.FusionPass(policy="always")(module.graph)
+    assert ops_in(module.graph) == ["residual_gate"]
+    assert_matches(*(torch.autograd.grad(run(*inputs).sum(), inputs, allow_unused=True) for run in (module, fn)))
 
 
 def exported_in_half():

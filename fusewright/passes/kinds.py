@@ -11,7 +11,8 @@ from fusewright import _torch
 from fusewright.passes import memo
 from fusewright.passes.values import aten, dtype, op_of, prims, source
 
-COPIES = {aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy}
+# detach is no copy and no view here: a graph that still has one may yet be differentiated.
+COPIES = {aten.clone, aten.alias, aten.contiguous, aten.lift_fresh_copy}
 CASTS = {prims.convert_element_type, aten._to_copy, aten.to, aten.type_as}
 EXPANDS = {aten.expand, aten.expand_as, aten.broadcast_to}
 RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten}
@@ -29,7 +30,7 @@ REDUCTIONS |= {aten.max, aten.min}
 NORMS = {aten.native_layer_norm, aten.layer_norm, aten.rms_norm, aten._fused_rms_norm}
 FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros, aten.scalar_tensor}
 
-_VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten.detach, aten._conj}
+_VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten._conj}
 _COPYING_MOVES = COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
 _FUSIBLE = _VIEWS | _COPYING_MOVES | REDUCTIONS | NORMS | FILLS | {aten.embedding}
 
