@@ -27,7 +27,9 @@ def merge(alone: Mapping[Match, Fusion], facts: GraphFacts, taken: set[Node]) ->
     for match in (match for match in alone if isinstance(match, Quantized)):
         result = unwrapped(match.x)
         producer = by_result.get(result) or (None if result in facts.claimed else facts.norms.get(result))
-        if not isinstance(producer, Normed | Glu) or not example(result).is_contiguous():
+        if not isinstance(producer, Normed | Glu):
+            continue
+        if not all(example(node).is_contiguous() for node in (producer.root, result)):
             continue
         summed = isinstance(producer, Normed) and with_its_sum(producer, by_root, facts, taken, is_quantized=True)
         for earlier in (summed, None) if summed else (None,):
@@ -38,8 +40,8 @@ def merge(alone: Mapping[Match, Fusion], facts: GraphFacts, taken: set[Node]) ->
 
 def _extended(earlier: Fusion, match: Quantized, by_root: dict[Node, Match], facts: GraphFacts) -> Fusion:
     sites = [site for site in earlier.matches if site.root in by_root]  # a plain norm is none
-    arguments = vars(earlier.op.bind(*earlier.call.args))
-    del arguments["out_dtype"]
+    given = vars(earlier.op.bind(*earlier.call.args))
+    arguments = {name: value for name, value in given.items() if name not in ("sum_dtype", "out_dtype")}
     after = dataclasses.replace(earlier, matches=sites)
     fusion = match.ending(facts, f"{earlier.op.name}_int8", arguments, earlier.region.inputs, after)
     if fusion.region.shared:

@@ -80,7 +80,7 @@ class Quantized(Match):
             roots=earlier + own,
             activations=inputs,
             results=results,
-            dtype_names=(),
+            dtype_names=("sum_dtype",) if earlier else (),
             pinned=after.pinned if after else frozenset(),
             early=min(own),
         )

@@ -150,6 +150,21 @@ def test_it_ends_the_op_before_it(fn, ops):
     assert torch.ops.aten.round.default not in targets(report)
 
 
+def test_the_sum_is_stored_as_its_last_user_wants_it():
+    def fn(x, y, a):
+        total = x + a * y
+        return total.bfloat16(), [(q.abs(), s + 1) for q, s in (plain(adaln(total, a, a.cos())) for _ in range(2))]
+
+    assert "residual_adaln_int8" in fused_ops(quantized(fn, *tensors((B, S, C), (B, S, C), (B, 1, C))))
+
+
+def test_a_norm_that_is_stored_in_another_order():
+    def fn(x, a):
+        return plain((rms_norm(x) * (1 + a)).contiguous(memory_format=torch.channels_last).half().float())[0]
+
+    assert quantized(fn, *tensors((B, 3, S, C), (B, 1, 1, C))).counts == {"adaln": 1, "quantize": 1}
+
+
 def test_a_skipped_family_is_not_taken_in():
     report = quantized(MERGED["adaln"][0], *tensors((B, S, C), (B, S, C), (B, 1, C)), skip="adaln")
     assert fused_ops(report) == {"quantize": 1}
