@@ -6,6 +6,7 @@ import dataclasses
 
 from torch.fx import Node
 
+from fusewright._sizes import count
 from fusewright.passes.activations import Activation, FunctionsOf, identify
 from fusewright.passes.facts import GraphFacts
 from fusewright.passes.linear_layers import Linear, linear_at
@@ -56,7 +57,9 @@ def _gelu_of(variable: Node, facts: GraphFacts) -> Node | None:
     at_probes, reached = FunctionsOf(variable, facts), [variable]
     for node in reached:
         for user in node.users:
-            if user not in reached and user not in facts.claimed and (values := at_probes(user)):
+            if user in reached or user in facts.claimed or not (values := at_probes(user)):
+                continue
+            if count(shape(user)) == count(shape(variable)):  # and not broadcast
                 if identify(values, dtype(user)) == _GELU:
                     return user
                 reached.append(user)

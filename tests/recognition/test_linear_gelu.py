@@ -34,6 +34,7 @@ OTHER_FUNCTIONS = {
     "alpha": lambda x, w, b: gelu(torch.addmm(b, x[0], w.T, alpha=2)),
     "bias along the rows": lambda x, w, b: gelu(w @ w.T + b[:, None]),
     "bias that broadcasts the product": lambda x, w, b: gelu((x @ w.T).unsqueeze(-1) + b),
+    "broadcast before": lambda x, w, b: gelu(F.linear(x[0], w, b).expand(3, -1, -1)),
     "scaled before": lambda x, w, b: gelu(2 * F.linear(x, w, b)),
     "matmul returned too": lambda x, w, b: (y := F.linear(x, w, b), gelu(y)),
     "gate of a glu": lambda x, w, b: gelu(F.linear(x, w, b)) * F.linear(x, w),
