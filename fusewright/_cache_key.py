@@ -4,9 +4,10 @@ import functools
 import hashlib
 from pathlib import Path
 
-from fusewright import _staging
+from fusewright import _staging, _torch
 from fusewright._rules import RULES
 from fusewright._settings import Settings
+from fusewright._sizes import marked_dynamic, unguardable
 from fusewright.kernels import tuning
 from fusewright.lowerings.registry import OUTSIDE, providers
 
@@ -14,7 +15,16 @@ from fusewright.lowerings.registry import OUTSIDE, providers
 def cache_key(settings: Settings) -> str:
     fingerprints = [provider.fingerprint() for provider in providers().values()] + _staging.fingerprint()
     fingerprints += [*OUTSIDE.fingerprint(), *RULES.fingerprint(), *(repr(r.formula) for r in RULES.loaded().values())]
-    return hashlib.sha256(repr((_source_digest(), tuning.loaded_tables(), fingerprints, settings)).encode()).hexdigest()
+    parts = _source_digest(), tuning.loaded_tables(), fingerprints, settings, _marks()
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _marks() -> list[list[str]]:
+    """Inductor's own key does not say which sizes are marked dynamic, but a cached guard on one would be an error."""
+    fake_mode = getattr(_torch.TracingContext.try_get(), "fake_mode", None)
+    if fake_mode is None or fake_mode.shape_env is None:
+        return []
+    return [sorted(map(str, marked(fake_mode.shape_env))) for marked in (marked_dynamic, unguardable)]
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -60,14 +60,37 @@ def pin(symbols: Iterable[Any], shape_env: Any) -> None:
 
 
 def marked_dynamic(shape_env: Any) -> frozenset[Any]:
-    """The symbols that the user marked. Pinning one would fail the whole compilation."""
+    """The symbols that the user marked, which must not be pinned."""
+    return _marked(shape_env, lambda constraint: not constraint.warn_only)
+
+
+def unguardable(shape_env: Any) -> frozenset[Any]:
+    """The symbols that were marked with a range, all of which the graph must serve."""
+    return _marked(shape_env, lambda constraint: not constraint.warn_only and hasattr(constraint, "vr"))
+
+
+def _marked(shape_env: Any, is_binding: Callable[[Any], bool]) -> frozenset[Any]:
+    """A guard against a mark fails the whole compilation. In an exported program, nothing would check any guard."""
+    if _is_exported(shape_env):
+        return frozenset(shape_env.backed_var_to_val)
     return frozenset(
         symbol
         for tracked in shape_env.tracked_fakes or ()
         for axis, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ())
-        if constraint and not constraint.warn_only and isinstance(size := tracked.fake.shape[axis], torch.SymInt)
+        if constraint and is_binding(constraint) and isinstance(size := tracked.fake.shape[axis], torch.SymInt)
         for symbol in size.node.expr.free_symbols
     )
+
+
+def _is_exported(shape_env: Any) -> bool:
+    """make_fx differs: it makes every size symbolic unasked, and its graph holds only under its guards anyway."""
+    if shape_env.tracked_fakes is None:
+        return shape_env.settings.assume_static_by_default  # as after torch.export.load
+    return _torch.V.aot_compilation or _torch.CompileContext.current_compile_id() is None
+
+
+def can_guard_on(size: torch.SymInt) -> bool:
+    return not is_data_dependent(size) and unguardable(size.node.shape_env).isdisjoint(size.node.expr.free_symbols)
 
 
 def same(left: Size, right: Size) -> bool:

@@ -8,12 +8,14 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "CompileContext": "torch._guards:CompileContext",
     "CompileOptions": "torch:_TorchCompileInductorWrapper",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "DeletedGuards": "torch._dynamo.guards:DeletedGuardManagerWrapper",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "KernelCallLine": "torch._inductor.codegen.wrapper:KernelCallLine",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "PointwiseSubgraph": "torch._inductor.subgraph_lowering:PointwiseSubgraphLowering",
     "Tracer": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "TracingContext": "torch._guards:TracingContext",
     "V": "torch._inductor.virtualized:V",

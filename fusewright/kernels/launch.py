@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright._sizes import MARKED_DYNAMIC, Size, hint, is_data_dependent, marked_dynamic, pin, same, unknowns
+from fusewright._sizes import (
+    MARKED_DYNAMIC,
+    Size,
+    can_guard_on,
+    hint,
+    is_data_dependent,
+    marked_dynamic,
+    pin,
+    same,
+    unknowns,
+)
 
 OUTER_AXES = 3  # kernels address a row by this many coordinates
 VECTOR = 8  # elements in one 16-byte access to a 16-bit tensor
@@ -89,10 +99,10 @@ def stride_arguments(strides: Mapping[str, Sequence[Size]]) -> dict[str, Size]:
 
 
 def alignment(values: Sequence[Size]) -> int:
-    """The largest power of two, up to a vector, that divides every value. A symbolic stride is guarded on that."""
+    """The largest power of two, up to a vector, that divides every value: provably, or else under a guard."""
 
     def divides(n: int, value: Size) -> bool:
-        return same(value % n, 0) if is_data_dependent(value) else hint(value) % n == 0
+        return same(value % n, 0) or (hint(value) % n == 0 and can_guard_on(value))
 
     found = next(n for n in (VECTOR, 4, 2, 1) if all(divides(n, value) for value in values))
     return found if all(same(value % found, 0) or bool(value % found == 0) for value in values) else 1

@@ -16,7 +16,7 @@ import sympy
 import torch
 
 from fusewright import _torch
-from fusewright._sizes import hint
+from fusewright._sizes import hint, unguardable
 from fusewright.kernels.launch import VECTOR, Launch, Pointer, UnsupportedError
 from fusewright.kernels.specialise import specialised
 
@@ -63,7 +63,9 @@ def _visibly_aligned(offset: Any, tensor: torch.Tensor) -> Any:
         return offset
     if not tensor.is_floating_point() or any(hint(stride) % VECTOR for stride in tensor.stride()[:-1]):
         return offset  # it may count tokens, and then the guard would depend on the length
-    if not _torch.V.graph.sizevars.guard_or_false(sympy.Eq(_torch.sympy_functions.Mod(offset, VECTOR), 0)):
+    sizes, is_whole = _torch.V.graph.sizevars, sympy.Eq(_torch.sympy_functions.Mod(offset, VECTOR), 0)
+    can_guard = unguardable(sizes.shape_env).isdisjoint(offset.free_symbols)
+    if not (sizes.guard_or_false(is_whole) if can_guard else sizes.statically_known_true(is_whole)):
         return offset
     return VECTOR * _torch.sympy_functions.FloorDiv(offset, VECTOR)
 

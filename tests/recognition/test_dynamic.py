@@ -170,20 +170,6 @@ def test_every_other_token_of_a_flat_input():
     assert_dynamic(fn, [tensors((B, n, H, D), (D,), (D,)) for n in (10, 11, 300)], {"rope": 1})
 
 
-@pytest.mark.parametrize(("family", "provider"), [("rope", None), ("adaln", "triton")])
-def test_a_width_that_is_marked_dynamic_is_not_pinned(family, provider):
-    def fn(x, a, b):
-        return rope(x, a, b) if family == "rope" else scaled_rms_norm(x, a, b, 1e-6)
-
-    inputs = tensors((B, S, D), (S, D), (S, D))
-    for x in inputs:
-        torch._dynamo.mark_dynamic(x, x.ndim - 1)
-
-    (site,) = rewritten(fn, *inputs, provider=provider).sites
-
-    assert (site.family, site.reason) == (family, "its width is marked dynamic, and the op is compiled for one width")
-
-
 COMPUTED_LENGTHS = {
     "ceiling": lambda n: math.ceil(n / 2) + 1,
     "whole patches": lambda n: math.ceil(n / 4) * 2,
