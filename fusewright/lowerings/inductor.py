@@ -17,6 +17,8 @@ def register(op: FusedOp) -> None:
 
     @_torch.lowering.register_lowering(op.overload, type_promotion_kind=None)
     def lower(*args: Any, provider: str | None = None, **kwargs: Any) -> Any:
+        if isinstance(_torch.V.graph, _torch.PointwiseSubgraph):  # such as a scan's step, which can launch nothing
+            return provider_named("inductor").lower(op, op.bind(*args, **kwargs), None)
         # An op that was called by hand has no provider. It stays a call, since no cache key covers our kernels then.
         lowered = None
         if provider is not None:

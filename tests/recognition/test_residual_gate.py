@@ -1,7 +1,12 @@
 """Residual gates: ``residual + gate * branch``, with a gate that depends on the data."""
 
-import torch
+import itertools
 
+import pytest
+import torch
+from torch._higher_order_ops import associative_scan, foreach_map
+
+import fusewright
 from tests.recognition.common import (
     B,
     C,
@@ -14,7 +19,7 @@ from tests.recognition.common import (
     rms_norm,
     tensors,
 )
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, assert_matches, randn
 
 SHAPES = (B, S, C), (B, 1, C), (B, S, C)
 
@@ -107,3 +112,23 @@ def test_a_parameter_of_any_rank_is_a_weight():
 
 def test_a_sum_with_a_weightless_norm_is_no_gate():
     assert_no_site("residual_gate", lambda x, y: rms_norm(x) + y, *tensors((B, S, C), (B, S, C)))
+
+
+@pytest.mark.slow
+def test_a_gate_in_a_subgraph_that_must_stay_pointwise():
+    inputs = tensors(*[(S, C)] * 3)
+    run = fusewright.explain(lambda *xs: foreach_map(residual_gate, *([x, x + 1] for x in xs)), policy="always")
+    report = run(*inputs)
+    assert {site.outcome for site in report.sites} == {"fused"}
+    assert_matches(report.output, [residual_gate(*inputs), residual_gate(*(x + 1 for x in inputs))])
+
+
+@pytest.mark.gpu
+def test_the_step_of_a_scan():
+    def step(earlier, later):
+        return earlier[0] * later[0], residual_gate(later[1], later[0], earlier[1])
+
+    decay, x = tensors((S, B, C), (S, B, C))
+    run = fusewright.explain(lambda *xs: associative_scan(step, xs, 0)[1], policy="always")
+    expected = itertools.accumulate(zip(decay, x, strict=True), step)
+    assert_matches(run(decay, x).output, torch.stack([state for _, state in expected]))
