@@ -1,4 +1,4 @@
-"""Questions about sizes that may be symbolic. Only `pin` adds a guard."""
+"""Questions about sizes that may be symbolic. Only `pin` and `guard_on` add guards."""
 
 import functools
 import math
@@ -57,6 +57,12 @@ def pin(symbols: Iterable[Any], shape_env: Any) -> None:
     """Guards on each symbol's hinted value, which makes every size that is written in them a constant."""
     for symbol, value in hints(sorted(symbols, key=str), shape_env).items():
         shape_env.evaluate_expr(sympy.Eq(symbol, value))
+
+
+def guard_on(conditions: Iterable[Any]) -> None:
+    """They hold for the example inputs."""
+    for condition in conditions:
+        condition.node.shape_env.evaluate_expr(condition.node.expr)
 
 
 def marked_dynamic(shape_env: Any) -> frozenset[Any]:

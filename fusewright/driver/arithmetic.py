@@ -7,10 +7,13 @@ from collections.abc import Collection, Sequence
 from torch.fx import Graph, Node
 
 from fusewright.common import failures
+from fusewright.common.sizes import guard_on
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import Settings
 from fusewright.lowerings.inductor import fused_ops
 from fusewright.ops.definition import registry
+from fusewright.passes.attention import counters
+from fusewright.passes.attention.few_queries import Attention
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.merging.merge import merged
 from fusewright.passes.rewriting.fusion import Fusion, planned
@@ -44,6 +47,11 @@ def run(graph: Graph, families: Sequence[Family], settings: Settings, observer: 
         calls = [(own, registry.as_compiled(by.name, own.example_call)) for own, by, _ in choice.taken if by]
         replaced, failed = rewrite(graph, calls, facts)
         observer.replaced(replaced)
+        done = [verdict for verdict in choice.taken if verdict.fusion not in failed]
+        for verdict in done:
+            guard_on(getattr(verdict.outcome, "provided", ()))
+        if any(isinstance(match, Attention) for verdict in done for match in verdict.fusion.matches):
+            counters.advance_together(graph, facts)
         for fusion, reason in failed.items():
             sites |= {match.root: _declined(NearMiss(match.family, match.root, reason)) for match in fusion.matches}
     return sites

@@ -20,6 +20,13 @@ class Written:
     tensor: Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class Counters:
+    """Scratch memory of int32 that a launch finds at zero and leaves at zero, so that launches in a row can share it."""
+
+    tensor: Tensor
+
+
 class Constant(int):
     """A size that the kernel is compiled for, in a direct call too."""
 

@@ -51,7 +51,7 @@ def as_tuple(items: Sequence[str]) -> str:
 
 class EntryPoint(NamedTuple):
     kernel: Any
-    arguments: dict[str, Any]  # tensors and sizes
+    arguments: dict[str, Any]  # tensors, counters and sizes
     writes: list[str]
 
 

@@ -169,14 +169,46 @@ class Rotated(Term):
 class Product(Term):
     """`x @ weight.T`"""
 
-    x: Tensor
+    x: Tensor | Term  # a term runs along the depth, and so is no argument of this one
     weight: Tensor
+
+
+class Scores(NamedTuple):
+    """How attention turns products into weights. The fields are those of its stage."""
+
+    scale: float
+    soft_cap: float | None
+    replacing: float | None
+    if_blind: float
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Attended(Term):
+    """Its tensors are `[..., tokens, lanes]`, and broadcast along the axes before those."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    scores: Scores
+    arrange: Callable[[Tensor], Tensor]  # views the result as the query is viewed
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slots:
+    """For each row, the slot of a cache that it goes to. A negative one wraps, and any other outside is an error."""
+
+    index: Tensor  # broadcast against the result
+    counts_along: int | None  # an axis whose coordinate is added to the index
+    limit: Size
+    stride: Size
 
 
 class Write(NamedTuple):
     value: Term
-    out: Tensor
+    out: Tensor  # with `slots`, the first slot, repeated for each token
     is_in_place: bool = False  # whether the kernel may read these very elements too
+    slots: Slots | None = None
 
 
 def in_order(results: Iterable[Term]) -> list[Term]:

@@ -9,6 +9,7 @@ The collectives take a process group, and their torch ops its name. `Staging` is
 from fusewright.distributed.staging import Staging
 from fusewright.ops.collectives.all_to_all import all_to_all
 from fusewright.ops.collectives.dual_all_reduce import dual_all_reduce
+from fusewright.ops.released.attention import attention
 from fusewright.ops.released.gates import glu, residual_gate
 from fusewright.ops.released.int8 import adaln_int8, glu_int8, quantize, residual_adaln_int8
 from fusewright.ops.released.matmuls import a8w8, linear_gelu, linear_glu, linears
@@ -23,6 +24,7 @@ __all__ = [
     "adaln",
     "adaln_int8",
     "all_to_all",
+    "attention",
     "dual_all_reduce",
     "glu",
     "glu_int8",

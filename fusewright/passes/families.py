@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusewright.common.entry_points import EntryPoints
 from fusewright.ops.definition.definition import DEFINITIONS
+from fusewright.passes.attention import few_queries
 from fusewright.passes.collectives import all_to_all, dual_all_reduce
 from fusewright.passes.glu import gated_products
 from fusewright.passes.matmul import a8w8, linear_gelu, projections
@@ -13,7 +14,7 @@ from fusewright.passes.rope import rotations
 from fusewright.passes.rules import Rule
 from fusewright.passes.sites.family import Family
 
-_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, rounding, linear_gelu, projections
+_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, rounding, linear_gelu, projections, few_queries
 
 ARITHMETIC: list[Family] = [home.FAMILY for home in _HOMES]
 COLLECTIVES = {"dual_all_reduce": dual_all_reduce.recognise, "all_to_all": all_to_all.recognise}

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
+
+from fusewright.kernels.targets import target_of
+
 BYTES_PER_US = 4.2e6
 LAUNCH_US = 1.19
 
@@ -16,3 +20,8 @@ class Saving(NamedTuple):
     @property
     def microseconds(self) -> float:
         return self.bytes / BYTES_PER_US + self.launches * LAUNCH_US
+
+
+def has_rival_timings(device: torch.device) -> bool:
+    """Tuning shows which tile is best, but not that it beats a vendor's library. That is known only for sm_90."""
+    return target_of(device).architecture == "sm_90"

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 
 from fusewright.common.sizes import count
 from fusewright.kernels.targets import target_of
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
 from fusewright.ops.stages.linear import Matmul
+from fusewright.ops.stages.stage import ATTENTION
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy import matmuls, memory_bound
+from fusewright.policy import attention, matmuls, memory_bound
 from fusewright.policy.costs import NEIGHBOURS, Saving
 from fusewright.policy.interface import Gain, Refusal
 
@@ -34,21 +36,22 @@ class Estimated:
         if target_of(call.device).device_type == "cpu" and not provider.is_foreign:
             return _unless(_on_the_cpu(call, provider, around), call)
         if provider.name == "cublas":
-            return Refusal(NEIGHBOURS) if around.extra_bytes else matmuls.as_an_epilogue(call)
+            return Refusal(NEIGHBOURS) if around.extra_bytes else matmuls.as_an_epilogue(call, around)
         if provider.name == "triton":
-            return matmuls.as_a_kernel(call) if _multiplies(call) else memory_bound.as_a_kernel(call, around)
+            return _model_of(call).as_a_kernel(call, around)
         return _unless(provider.objection(call, self.codegen), call)
 
 
 def saving(call: Call, around: Surroundings) -> Saving | None:
     """What one kernel saves over Inductor's code, for the report. None if there is no model of it."""
-    if _multiplies(call):
-        return matmuls.saving(call)
-    return memory_bound.saving(call, around) if call.chain.skeleton else None
+    model = _model_of(call)
+    return model.saving(call, around) if call.chain.skeleton or model is matmuls else None
 
 
-def _multiplies(call: Call) -> bool:
-    return any(isinstance(stage, Matmul) for stage in call.chain.stages)
+def _model_of(call: Call) -> ModuleType:
+    if any(isinstance(stage, Matmul) for stage in call.chain.stages):
+        return matmuls
+    return attention if call.chain.skeleton == ATTENTION else memory_bound
 
 
 def _unless(objection: str | None, call: Call) -> Gain | Refusal:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from fusewright.common.sizes import Size, can_guard_on, hint, may_be_within
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
 from fusewright.passes.rewriting.neighbours import Surroundings
@@ -13,10 +14,22 @@ from fusewright.passes.rewriting.neighbours import Surroundings
 
 class Gain(NamedTuple):
     microseconds: float
+    provided: tuple[Any, ...] = ()  # conditions on dynamic sizes, which become guards if the fusion is taken
 
 
 class Refusal(NamedTuple):
     reason: str
+
+
+def provided_at_most(size: Size, most: int, what: str, microseconds: float, may_guard: bool = True) -> Gain | Refusal:
+    """A gain that holds up to some size. Past it, a dynamic graph is compiled once more."""
+    if hint(size) > most:
+        return Refusal(f"with over {most} {what}, the vendor's kernel is faster")
+    if not may_be_within(size, most + 1, None):
+        return Gain(microseconds)
+    if may_guard and can_guard_on(size):
+        return Gain(microseconds, (size <= most,))
+    return Refusal(f"the number of {what} is dynamic, and past {most} the vendor's kernel is faster; give it a maximum")
 
 
 class Policy(Protocol):

@@ -57,7 +57,8 @@ def _floor(chain: Chain) -> int:
 
 def _lost(chain: Chain, around: Surroundings) -> Saving:
     """The kernel copies a part of a cat that Inductor might have had written in its place."""
-    copied = (part for output in chain.outputs for part in parts_of(output) if not isinstance(part, Stage))
+    parts = (part for output in chain.outputs if output.into is None for part in parts_of(output))
+    copied = (part for part in parts if not isinstance(part, Stage))
     return Saving(around.extra_bytes + 2 * sum(map(_bytes, copied)), around.extra_launches)
 
 
@@ -71,6 +72,7 @@ def _stock(chain: Chain, around: Surroundings) -> Stock:
         if stages[-1] not in on_the_way
     ]
     each = [_IN_COMPLEX_NUMBERS] * len(each) if around.is_complex else each
+    each += filter(None, (output.stock(chain.described[output]) for output in chain.outputs))
     slowdown = max(_WITH_SCATTERS if around.scatters else 1.0, *(own.slowdown for own in each))
     return Stock(slowdown, sum(own.launches for own in each), any(own.slows_small_launches for own in each))
 

@@ -10,7 +10,7 @@ import torch
 from fusewright.commands.aot import usage
 from fusewright.commands.aot.usage import BuildError, Usage
 from fusewright.common.errors import UnsupportedError
-from fusewright.kernels.launch import Launch
+from fusewright.kernels.launch import Counters, Launch
 from fusewright.kernels.source import entry_point
 from fusewright.kernels.targets import Target, check_assembler, triton_version
 
@@ -49,6 +49,7 @@ def compiled(launch: Launch, target: Target) -> Any:
     import triton
 
     kernel, arguments, _ = entry_point(launch, literal_sizes=True)
+    arguments = {name: x.tensor if isinstance(x, Counters) else x for name, x in arguments.items()}
     signature = {name: _type_of(arguments[name]) for name in kernel.arg_names}
     aligned = [(place,) for place, name in enumerate(kernel.arg_names) if _is_aligned(arguments[name])]
     hints = {place: [["tt.divisibility", _ALIGNMENT]] for place in aligned}

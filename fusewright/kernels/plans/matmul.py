@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,17 +14,20 @@ from torch import Tensor
 from fusewright.common.errors import UnsupportedError
 from fusewright.common.sizes import Size, hint, may_be_within, same
 from fusewright.kernels import strides, targets, terms, tuning
-from fusewright.kernels.launch import Launch, Written, blocks
+from fusewright.kernels.launch import Constant, Counters, Launch, Written, blocks
 from fusewright.kernels.plans import rows as row_plans
+from fusewright.kernels.plans.matmul_inputs import Prologue, as_matrix, read
+from fusewright.kernels.plans.precision import precision_for
 from fusewright.kernels.source import pure_function
 from fusewright.kernels.terms import Load, Product, Term, Write
 from fusewright.kernels.triton.matmul import fusewright_matmul
+from fusewright.kernels.tuning.few_rows import Division, divided
 from fusewright.kernels.tuning.matmul import MatmulTile, Problem
 
 MOST_LAYERS = 4  # in one launch
 
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
-_SPLIT_DEPTH, _LEAST_SPLITS, _MOST_SPLIT_COLUMNS, _MOST_SPLIT_SUMS = 2048, 4, 2048, 1 << 16
+_SWEPT = 8192  # elements at a time, for a prologue's means
 
 
 class _Layer:
@@ -34,25 +35,25 @@ class _Layer:
         everything, self.write = terms.in_order([write.value]), write
         self.products = [term for term in everything if isinstance(term, Product)]
         self.loads = [term for term in everything if isinstance(term, Load)]
-        is_plain = all(term.code or isinstance(term, Product | Load) for term in everything)
-        if not is_plain or any(load.tensor.device != write.out.device for load in self.loads):
-            raise UnsupportedError("only pointwise work on the device can follow a matmul")
+        if not all(term.code or isinstance(term, Product | Load) for term in everything):
+            raise UnsupportedError("only pointwise work can follow a matmul")
         self.x, self.columns = self.products[0].x, hint(write.out.shape[-1])
+        rows = [*map(hint, self.x.shape[:-1] if isinstance(self.x, Tensor) else write.out.shape[:-1])]
         for product in self.products:
             columns, _ = map(strides.constant, product.weight.shape)
-            if product.x is not self.x or [*map(hint, self.x.shape[:-1]), columns] != [*map(hint, write.out.shape)]:
+            if product.x is not self.x or [*rows, columns] != [*map(hint, write.out.shape)]:
                 raise UnsupportedError("the matmuls that meet differ in their input or their size")
 
     def arguments(self) -> dict[str, Any]:
         out = self.write.out
-        operands = [(load.tensor, *_matrix_strides(load.tensor, out.shape)) for load in self.loads]
+        operands, reads = read(self.loads, out.shape, out.device)
         return {
             "weights": tuple((product.weight, *product.weight.stride()) for product in self.products),
-            "operands": tuple(operands),
-            "outputs": (Written(out), *_matrix_strides(out, out.shape)),
+            "operands": operands,
+            "outputs": (Written(out), *as_matrix(out, out.shape)[1:]),
             "columns": self.columns,
             "EPILOGUES": pure_function(self.write.value, {"sums": self.products, "values": self.loads}),
-            "VARIES": tuple((not same(down, 0), not same(across, 0)) for _, down, across in operands),
+            "READS": reads,
         }
 
 
@@ -61,57 +62,72 @@ def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
     for _, run in itertools.groupby(map(_Layer, writes), lambda layer: id(layer.x)):
         layers = list(run)
         for start in range(0, len(layers), MOST_LAYERS):
-            own = layers[start : start + MOST_LAYERS]
-            yield from _in_splits(own, table, splits) if (splits := _splits(own)) > 1 else _launches(own, table)
+            yield from _Siblings(layers[start : start + MOST_LAYERS]).launches(table)
 
 
-def _splits(layers: Sequence[_Layer]) -> int:
-    """With few sums there are few programs, and each would walk the whole depth alone."""
-    x, columns = layers[0].x, sum(layer.columns for layer in layers)
-    rows, (splits, rest) = math.prod(x.shape[:-1]), divmod(strides.constant(x.shape[-1]), _SPLIT_DEPTH)
-    are_few = columns <= _MOST_SPLIT_COLUMNS and not may_be_within(rows * columns, _MOST_SPLIT_SUMS + 1, None)
-    return splits if x.is_floating_point() and are_few and splits >= _LEAST_SPLITS and not rest else 1
+class _Siblings:
+    def __init__(self, layers: Sequence[_Layer]) -> None:
+        self._layers, self._weight = layers, layers[0].products[0].weight
+        self._device, self._depth = self._weight.device, strides.constant(self._weight.shape[1])
+        self._shape = [*layers[0].write.out.shape[:-1], self._depth]
+        self._rows = math.prod(self._shape[:-1])
+        self._side_by_side = max(len(layer.products) for layer in layers)
+        targets.check_matmul(self._device)
 
+    def launches(self, table: str) -> Iterator[Launch]:
+        """A launch for each band that the rows may be in. Outside its band, a launch has no programs and is skipped.
 
-def _in_splits(layers: Sequence[_Layer], table: str, splits: int) -> Iterator[Launch]:
-    """Writes each split's sums to scratch memory. The row skeleton then adds them up, and does the rest."""
-    outs = {product: layer.write.out for layer in layers for product in layer.products}
-    scratch = {product: out.new_empty((splits, *out.shape), dtype=torch.float32) for product, out in outs.items()}
-    yield from _launches([_Layer(Write(product, sums[0])) for product, sums in scratch.items()], table, splits)
-    totals: dict[Term, Term] = {
-        product: functools.reduce(operator.add, map(terms.load, sums.unbind())) for product, sums in scratch.items()
-    }
-    finished = [layer.write._replace(value=terms.substituted(layer.write.value, totals)) for layer in layers]
-    yield from row_plans.plan(finished, tuning.POINTWISE)
+        A tile for 16 rows is many times too slow for 8192, and a dynamic length must not recompile.
+        """
+        x, each = self._layers[0].x, [layer.arguments() for layer in self._layers]
+        tables = tuning.tables_for(table, self._device, (sum(layer.columns for layer in self._layers), self._depth))
+        bands = [(low, high, tile) for low, high, tile in _bands(tables) if may_be_within(self._rows, low, high)]
+        divisions = [self._divided(*band) for band in bands]
+        prologue = self._prologue(x) if all(division.has_prologue for division in divisions) else None
+        if isinstance(x, Term) and prologue is None:
+            computed, x = x, self._weight.new_empty(self._shape)
+            yield from row_plans.plan([Write(computed, x)], "adaln")
 
+        shared: dict[str, Any] = {name: tuple(layer[name] for layer in each) for name in each[0]}
+        shared |= {"rows": self._rows, "DEPTH": self._depth, "PROLOGUE": ()}
+        shared |= {"PRECISION": precision_for(self._weight.dtype, self._device)}
+        for (low, high, _), (tile, splits, _) in zip(bands, divisions, strict=True):
+            across = sum(blocks(layer.columns, tile.block_size_n) for layer in self._layers)
+            tiles = blocks(self._rows, tile.block_size_m) * across * _one_if_within(self._rows, low, high)
+            arguments = shared | self._tiling(tile, splits, tiles)
+            arguments |= (
+                prologue.arguments(_SWEPT // tile.block_size_m) if prologue else {"x": as_matrix(x, self._shape)}
+            )
+            how: dict[str, Any] = {"options": _options(tile, self._device), "is_optional": len(bands) > 1}
+            yield Launch(fusewright_matmul, tiles * splits, tile.num_warps, arguments, **how)
 
-def _launches(layers: Sequence[_Layer], table: str, splits: int = 1) -> Iterator[Launch]:
-    """A launch for each band that the rows may be in. Outside its band, a launch has no programs and is skipped.
+    def _prologue(self, x: Tensor | Term) -> Prologue | None:
+        try:
+            return Prologue(x, self._shape, self._device) if isinstance(x, Term) else None
+        except UnsupportedError:  # the row skeleton serves more
+            return None
 
-    A tile for 16 rows is many times too slow for 8192, and a dynamic length must not recompile.
-    """
-    x, columns, each = layers[0].x, [layer.columns for layer in layers], [layer.arguments() for layer in layers]
-    rows, depth = math.prod(x.shape[:-1]), strides.constant(x.shape[-1]) // splits
-    targets.check_matmul(x.device)
-    arguments: dict[str, Any] = {name: tuple(layer[name] for layer in each) for name in each[0]}
-    arguments |= {"x": (x, *_matrix_strides(x, x.shape)), "rows": rows}
-    arguments |= {"DEPTH": depth, "SPLITS": splits, "PRECISION": _precision(x)}
-    itemsizes = x.element_size(), max(layer.write.out.element_size() for layer in layers)
-    side_by_side = max(len(layer.products) for layer in layers)
+    def _divided(self, low: int, high: int | None, given: MatmulTile) -> Division:
+        weight, device = self._weight, self._device
+        typical = min(max(hint(self._rows), low), high or sys.maxsize)
+        itemsizes = weight.element_size(), max(layer.write.out.element_size() for layer in self._layers)
+        columns = sum(layer.columns for layer in self._layers)
+        problem = Problem(typical, columns, self._depth, *itemsizes, self._side_by_side, not same(weight.stride(1), 1))
+        card = targets.compute_units(device), targets.target_of(device).family
+        if not weight.is_floating_point() or (high is None and not same(self._rows, typical)):
+            return Division(given.fitted(problem, *card))
+        return divided(problem, given, *card, is_one_row=same(self._rows, 1))
 
-    tables = tuning.tables_for(table, x.device, (sum(columns), depth))
-    bands = [(low, high, tile) for low, high, tile in _bands(tables) if may_be_within(rows, low, high)]
-    for low, high, given in bands:
-        typical = min(max(hint(rows), low), high or sys.maxsize)
-        problem = Problem(typical, sum(columns) * splits, depth, *itemsizes, side_by_side)
-        tile = given.fitted(problem, targets.compute_units(x.device), targets.target_of(x.device).family)
-        programs = blocks(rows, tile.block_size_m) * sum(blocks(n, tile.block_size_n) for n in columns) * splits
-        tiling = {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
-        is_grouped = len(layers) == 1 and not x.is_floating_point()  # the others are for few rows
-        own = arguments | tiling | {"GROUP_M": tile.group_size_m if is_grouped else None}
-        programs *= _one_if_within(rows, low, high)
-        options = _options(tile, x)
-        yield Launch(fusewright_matmul, programs, tile.num_warps, own, options=options, is_optional=len(bands) > 1)
+    def _tiling(self, tile: MatmulTile, splits: int, tiles: Size) -> dict[str, Any]:
+        is_grouped = len(self._layers) == 1 and not self._weight.is_floating_point()  # the others are for few rows
+        arguments = {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
+        arguments |= {"SPLITS": splits, "GROUP_M": tile.group_size_m if is_grouped else None, "scratch": ()}
+        if splits > 1:
+            count = tiles * splits * self._side_by_side * tile.block_size_m * tile.block_size_n
+            sums = self._weight.new_empty((torch.sym_max(count, 1),), dtype=torch.float32)
+            counters = self._weight.new_empty((torch.sym_max(tiles, 1),), dtype=torch.int32)
+            arguments["scratch"] = Written(sums), Counters(counters), Constant(self._side_by_side)
+        return arguments
 
 
 def _bands(tables: Sequence[tuning.Table]) -> list[tuple[int, int | None, Any]]:
@@ -131,24 +147,6 @@ def _one_if_within(rows: Size, low: int, high: int | None) -> Size:
     return math.prod(torch.sym_min(torch.sym_max(margin, 0), 1) for margin in margins)
 
 
-def _options(tile: MatmulTile, x: Tensor) -> dict[str, int]:
-    names = ["num_stages", *(_AMD_OPTIONS if targets.target_of(x.device).vendor == "amd" else ())]
+def _options(tile: MatmulTile, device: torch.device) -> dict[str, int]:
+    names = ["num_stages", *(_AMD_OPTIONS if targets.target_of(device).vendor == "amd" else ())]
     return {name: value for name in names if (value := getattr(tile, name)) is not None}
-
-
-def _precision(x: Tensor) -> str | None:
-    """How to multiply float32: in TF32 only where torch's own matmuls may. None is for narrower operands."""
-    if not x.is_floating_point() or (x.dtype != torch.float32 and x.device.type != "cpu"):
-        return None  # the interpreter cannot multiply bfloat16
-    is_allowed = targets.target_of(x.device).vendor == "nvidia" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if is_allowed else "ieee"
-
-
-def _matrix_strides(operand: Tensor, shape: Sequence[Size]) -> tuple[Size, Size]:
-    """From row to row, and from column to column."""
-    own = strides.strides_over(shape, operand)
-    try:
-        _, ((down,),) = strides.coalesce(shape, [own], range(len(shape) - 1), 1)
-    except UnsupportedError:
-        raise UnsupportedError("the rows are not evenly spaced") from None
-    return down, own[-1]

@@ -12,7 +12,7 @@ from fusewright.common.sizes import Size, count, hint, same
 from fusewright.kernels import strides, terms, tuning
 from fusewright.kernels.launch import VECTOR, Launch, Written, blocks, power_of_two_above, power_of_two_below
 from fusewright.kernels.plans.rotary_sides import Side
-from fusewright.kernels.terms import Load, Pairing, Picked, Write
+from fusewright.kernels.terms import Load, Pairing, Picked, Slots, Write
 from fusewright.kernels.triton import pairs
 from fusewright.kernels.triton.rotary import fusewright_rotary
 
@@ -22,14 +22,15 @@ _MANY_TOKENS = 4096  # enough to fill a GPU with programs of one warp
 
 
 def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
-    """A query and a key with the same tables share a launch."""
-    waiting = [Side(write) for write in writes]
+    """A query and a key with the same tables share a launch, and so does a value that goes into a cache."""
+    waiting = sorted(map(Side, writes), key=lambda side: isinstance(side.write.value, Load))
     usual = next((side.rotation.pairing for side in waiting if side.rotation), None)
     while waiting:
-        first = waiting.pop(0)
-        partner = next((side for side in waiting if _can_share(first, side)), None)
-        waiting = [side for side in waiting if side is not partner]
-        yield _launch([first, partner] if partner else [first], table, usual)
+        sides = [waiting.pop(0)]
+        sides += [side for side in waiting if _can_share(sides[0], side)][:1]
+        sides += [side for side in waiting if side not in sides and _can_ride_along(sides, side)][:1]
+        waiting = [side for side in waiting if side not in sides]
+        yield _launch(sides, table, usual)
 
 
 def _can_share(query: Side, key: Side) -> bool:
@@ -40,10 +41,18 @@ def _can_share(query: Side, key: Side) -> bool:
     return reads(query) == reads(key) and len(_uneven_axes([query, key])) <= 1
 
 
+def _can_ride_along(sides: Sequence[Side], copy: Side) -> bool:
+    first, turn = sides[0], sides[0].rotation
+    if copy.write.slots is None or not isinstance(copy.write.value, Load) or len(copy.shape) != len(first.shape):
+        return False
+    keeps_order = turn is None or turn.pairing.interleaved == turn.pairing.interleaved_out
+    return keeps_order and hint(copy.shape[-1]) == hint(first.shape[-1]) and len(_uneven_axes([*sides, copy])) <= 1
+
+
 def _uneven_axes(sides: Sequence[Side]) -> set[int]:
     """Those that a program cannot take a single place along."""
-    query, key, across = sides[0].shape, sides[-1].shape, sides[0].heads_axis
-    differing = {axis for axis in range(len(query) - 1) if not same(query[axis], key[axis])}
+    query, across = sides[0].shape, sides[0].heads_axis
+    differing = {axis for side in sides for axis in range(len(query) - 1) if not same(query[axis], side.shape[axis])}
     return differing if across is None else differing | {across % len(query)}
 
 
@@ -61,6 +70,9 @@ def _launch(sides: Sequence[Side], table: str, usual: Pairing | None) -> Launch:
     own |= {load: strides.strides_of(load, shape) for load in loads}
     turning: list[Load | Picked] = [*tables, *index]
     own |= (shared := {term: strides.strides_of(term, shape) for term in turning})
+    for slots in (side.write.slots for side in sides if side.write.slots):
+        own[slots, "index"] = strides.strides_over(shape, slots.index)
+        own[slots, "added"] = [int(axis == slots.counts_along) for axis in range(len(shape))]
     head_axis = _head_axis(sides, [*shared.values()])
     token_axes = [axis for axis in range(len(shape) - 1) if axis != head_axis]
     sizes, outer = strides.coalesce(shape, [*own.values()], token_axes, strides.OUTER_AXES - 1)
@@ -76,7 +88,8 @@ def _launch(sides: Sequence[Side], table: str, usual: Pairing | None) -> Launch:
         tile = _in_one_warp(tile, count(sizes))
     rows, tiles, warps = _tiling(tile, heads, width, pairing.interleaved, across)
     run = strides.alignment([pairing.rotary_dim // 2, pairing.offset, (width - pairing.rotary_dim) // 2])
-    align = strides.alignment([step for owner in (*sides, *loads) for step in steps[owner][:3]])
+    between_slots = [side.write.slots.stride for side in sides if side.write.slots]
+    align = strides.alignment([*(step for owner in (*sides, *loads) for step in steps[owner][:3]), *between_slots])
 
     each = [_side_arguments(side, steps) for side in sides]
     arguments: dict[str, Any] = {name: tuple(side[name] for side in each) for name in each[0]}
@@ -106,13 +119,19 @@ def _launch(sides: Sequence[Side], table: str, usual: Pairing | None) -> Launch:
 
 def _side_arguments(side: Side, steps: dict[Any, tuple[Size, ...]]) -> dict[str, Any]:
     groups, out = (side.streamed, side.shared), side.write.out
-    return side.slots() | {
+    return side.functions() | {
         "operands": tuple(tuple((load.tensor, *steps[load]) for load in loads) for loads in groups),
         "scalars": tuple(load.tensor for load in side.scalars),
         "outputs": (Written(out), *steps[side]),
+        "slots": _slots(side.write.slots, steps) if side.write.slots else (),
+        "ROTATES": side.rotation is not None,
         "READS": tuple(tuple(not same(steps[load][2], 0) for load in loads) for loads in groups),
         "ON_DEVICE": tuple(load.tensor.device == out.device for load in side.scalars),
     }
+
+
+def _slots(slots: Slots, steps: dict[Any, tuple[Size, ...]]) -> tuple[Any, ...]:
+    return slots.index, *steps[slots, "index"][:3], slots.limit, *steps[slots, "added"][:3], slots.stride
 
 
 def _checked(pairing: Pairing, width: int) -> Pairing:

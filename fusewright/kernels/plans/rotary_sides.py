@@ -40,7 +40,7 @@ class Side:
     def heads_axis(self) -> int | None:
         return self.means[0].heads_axis if self.means else None
 
-    def slots(self) -> dict[str, Any]:
+    def functions(self) -> dict[str, Any]:
         early = [mean for mean in self.means if mean in self._before]
         late = [mean for mean in self.means if mean not in early]
         values: list[Term] = [*self.streamed, *self.shared, *filter(None, [self.rotation])]

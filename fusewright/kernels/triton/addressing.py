@@ -5,6 +5,18 @@ import triton.language as tl
 
 
 @triton.jit
+def bound(x):
+    """Wraps a bound of a `range` that is known only at run time."""
+    return x
+
+
+if triton.knobs.runtime.interpret:  # in Triton 3.6 it cannot make an index of a scalar
+
+    def bound(x):
+        return x.handle.data.item() if isinstance(x, tl.tensor) else x
+
+
+@triton.jit
 def row_block(block, rows, ROWS: tl.constexpr):
     # Adding 0 * rows gives the index the type of the count: 64-bit division only where it is needed.
     return ((block + 0 * rows) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -19,11 +31,24 @@ def coordinates(row, size1, size2):
 @triton.jit
 def picked(index, at, valid, CLAMPS: tl.constexpr):
     """The coordinates of the table rows that an index names. In place of a last stride it has the table's length."""
-    row = tl.load(row_start(index, at, 1), mask=valid, other=0).to(tl.int64)
+    row = _within(tl.load(row_start(index, at, 1), mask=valid, other=0).to(tl.int64), index[4], CLAMPS)
+    return row, 0 * row, 0 * row
+
+
+@triton.jit
+def slot_offset(slots, at, valid):
+    """Where in a cache a row goes. `slots` is an index as for `picked`, what to add to it, and the stride of a slot."""
+    slot = tl.load(row_start(slots, at, 1), mask=valid, other=0).to(tl.int64)
+    slot += tl.where(valid, at[0] * slots[5] + at[1] * slots[6] + at[2] * slots[7], 0)
+    return _within(slot, slots[4], False) * slots[8]
+
+
+@triton.jit
+def _within(row, limit, CLAMPS: tl.constexpr):
     if not CLAMPS:
-        row = tl.where(row < 0, row + index[4], row)
-        tl.device_assert((row >= 0) & (row < index[4]), "fusewright: index out of range")
-    return tl.maximum(tl.minimum(row, index[4] - 1), 0), 0 * row, 0 * row  # asserts can be compiled out
+        row = tl.where(row < 0, row + limit, row)
+        tl.device_assert((row >= 0) & (row < limit), "fusewright: index out of range")
+    return tl.maximum(tl.minimum(row, limit - 1), 0)  # asserts can be compiled out
 
 
 @triton.jit

@@ -1,13 +1,15 @@
 """The matmul skeleton: products of x `[rows, depth]` with weights `[columns, depth]`, and any pointwise work on them.
 
 A layer is one output, with the weights that a program reads side by side for it. Its slot, `EPILOGUES`, is a function
-of their `sums` and of the `values` of its other operands. A matrix here is a pointer and two strides.
+of their `sums` and of the `values` of its other operands. The `PROLOGUE` may compute x, as a norm does.
 """
 
 import triton
 import triton.language as tl
 
 from fusewright.kernels.triton.addressing import row_block
+from fusewright.kernels.triton.arrivals import arrives_last, load_part_of_another
+from fusewright.kernels.triton.matmul_operands import load_inputs, load_tile, load_values, row_means
 
 # Hopper's fast matrix instruction takes 64 rows on its left. With fewer, the weights go there, and sums are transposed.
 _LEFT_ROWS = tl.constexpr(64)
@@ -16,15 +18,17 @@ _LEFT_ROWS = tl.constexpr(64)
 # fmt: off
 @triton.jit
 def fusewright_matmul(
-    x, rows, weights, operands, outputs, columns, EPILOGUES, VARIES,
+    x, rows, weights, operands, outputs, columns, scratch, PROLOGUE, EPILOGUES, READS,
     DEPTH: tl.constexpr, SPLITS: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ):
     # fmt: on
     """The blocks of columns run through the layers one after another, and each program finds its own.
 
-    With several `SPLITS`, each takes `DEPTH` of the depth, and writes a dense matrix after that of the one before it.
+    With several `SPLITS`, that many programs each take a span of the depth for one tile.
     """
+    SPAN: tl.constexpr = DEPTH if SPLITS == 1 else (DEPTH + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K) * BLOCK_K
+    IS_WHOLE: tl.constexpr = SPAN * SPLITS == DEPTH and DEPTH % BLOCK_K == 0
     program, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     down = (rows + BLOCK_M - 1) // BLOCK_M
     if GROUP_M is None:  # neighbours share a weight, which is then read once
@@ -39,31 +43,47 @@ def fusewright_matmul(
         own = (columns[layer] + BLOCK_N - 1) // BLOCK_N
         if len(outputs) == 1 or (block >= 0) & (block < own):
             column = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            sums = _products(x, weights[layer], row, rows, column, columns[layer], split, DEPTH, BLOCK_K, PRECISION)
-            values = _values(operands[layer], VARIES[layer], row, rows, column[None, :], columns[layer])
-            out = outputs[layer]
-            at = row.to(tl.int64) * out[1] + column[None, :].to(tl.int64) * out[2] + split * rows * columns[layer]
-            mask = (row < rows) & (column < columns[layer])[None, :]
-            tl.store(out[0] + at, EPILOGUES[layer](sums, values), mask=mask)
+            tile = row, rows, column[None, :], columns[layer]
+            given = x, weights[layer], row, rows, column[:, None], columns[layer], split * SPAN
+            if GROUP_M is None:  # a small tile's operands wait for memory while its weights do
+                values = load_values(operands[layer], READS[layer], *tile)
+            if BLOCK_M == 1:
+                sums = _sums_of_one_row(given, PROLOGUE, DEPTH, SPAN, BLOCK_K, IS_WHOLE)
+            else:
+                sums = _sums(given, PROLOGUE, DEPTH, SPAN, BLOCK_K, IS_WHOLE, PRECISION)
+            if GROUP_M is not None:
+                values = load_values(operands[layer], READS[layer], *tile)
+
+            if SPLITS == 1:
+                _store(outputs[layer], EPILOGUES[layer](sums, values), *tile)
+            else:
+                _leave(sums, scratch, tl.program_id(0), row < rows)
+                if arrives_last(scratch[1] + program, SPLITS):
+                    totals = _joined(sums, scratch, program * SPLITS, row < rows, SPLITS)
+                    _store(outputs[layer], EPILOGUES[layer](totals, values), *tile)
         block -= own
 
 
 # fmt: off
 @triton.jit
-def _products(
-    x, weights, row, rows, column, columns, split, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
+def _sums(
+    given, PROLOGUE, DEPTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     # fmt: on
+    x, weights, row, rows, column, columns, first = given
     M: tl.constexpr = row.shape[0]
     N: tl.constexpr = column.shape[0]
-    zeros = tl.zeros((N, M) if M < _LEFT_ROWS else (M, N), tl.int32 if x[0].dtype.element_ty == tl.int8 else tl.float32)
-    totals = ()
+    NARROW: tl.constexpr = weights[0][0].dtype.element_ty
+    zeros = tl.zeros((N, M) if M < _LEFT_ROWS else (M, N), tl.int32 if tl.int8 == NARROW else tl.float32)
+    totals, known = (), row_means(x, PROLOGUE, row, rows, DEPTH)
     for _ in tl.static_range(len(weights)):
         totals += (zeros,)
-    for start in range(0, DEPTH, BLOCK_K):
-        inputs, tiles, added = _load_tile(x, row, rows, split, start, DEPTH, BLOCK_K), (), ()
+    for start in range(0, SPAN, BLOCK_K):
+        inputs = load_inputs(x, PROLOGUE, known, row, rows, first, start, DEPTH, BLOCK_K, IS_WHOLE).to(NARROW)
+        tiles, added = (), ()
         for place in tl.static_range(len(weights)):
-            tiles += (_load_tile(weights[place], column[:, None], columns, split, start, DEPTH, BLOCK_K),)
+            tiles += (load_tile(weights[place], column, columns, first, start, DEPTH, BLOCK_K, IS_WHOLE),)
         for place in tl.static_range(len(weights)):
             added += (_accumulate(totals[place], inputs, tiles[place], PRECISION),)
         totals = added
@@ -84,25 +104,58 @@ def _accumulate(total, inputs, weights, PRECISION: tl.constexpr):
     return total
 
 
+# fmt: off
 @triton.jit
-def _load_tile(matrix, row, rows, split, start, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr):
-    lanes = tl.arange(0, BLOCK_K)[None, :]
-    mask = row < rows
-    if DEPTH % BLOCK_K != 0:
-        mask &= lanes < DEPTH - start
-    first = matrix[0] + (row.to(tl.int64) * matrix[1] + (split * DEPTH + lanes).to(tl.int64) * matrix[2])
-    return tl.load(first + tl.cast(start, tl.int64) * matrix[2], mask=mask, other=0)
+def _sums_of_one_row(
+    given, PROLOGUE, DEPTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr
+):
+    # fmt: on
+    """With no matrix instruction, a program can take a few columns, and its weights go straight to registers."""
+    x, weights, row, rows, column, columns, first = given
+    totals = ()
+    for _ in tl.static_range(len(weights)):
+        totals += (tl.zeros((column.shape[0], BLOCK_K), tl.float32),)
+    for start in tl.static_range(0, SPAN, BLOCK_K):
+        tiles, added = (), ()
+        for place in tl.static_range(len(weights)):
+            tiles += (load_tile(weights[place], column, columns, first, start, DEPTH, BLOCK_K, IS_WHOLE, True),)
+        if start == 0:  # while the first weights are on their way
+            known = row_means(x, PROLOGUE, row, rows, DEPTH)
+        inputs = load_inputs(x, PROLOGUE, known, row, rows, first, start, DEPTH, BLOCK_K, IS_WHOLE).to(tl.float32)
+        for place in tl.static_range(len(weights)):
+            added += (totals[place] + tiles[place].to(tl.float32) * inputs,)
+        totals = added
+    sums = ()
+    for place in tl.static_range(len(weights)):
+        sums += (tl.sum(totals[place], 1)[None, :],)
+    return sums
 
 
 @triton.jit
-def _values(operands, VARIES, row, rows, column, columns):
-    """`VARIES` says of each operand whether it changes from row to row, and from column to column."""
-    values = ()
-    for place in tl.static_range(len(operands)):
-        pointer, mask = operands[place][0], True
-        if VARIES[place][0]:
-            pointer, mask = pointer + row.to(tl.int64) * operands[place][1], row < rows
-        if VARIES[place][1]:
-            pointer, mask = pointer + column.to(tl.int64) * operands[place][2], mask & (column < columns)
-        values += (tl.load(pointer, mask=mask, other=0.0).to(tl.float32),)
-    return values
+def _store(out, result, row, rows, column, columns):
+    at = row.to(tl.int64) * out[1] + column.to(tl.int64) * out[2]
+    tl.store(out[0] + at, result, mask=(row < rows) & (column < columns))
+
+
+@triton.jit
+def _leave(sums, scratch, part, valid):
+    for place in tl.static_range(len(sums)):
+        tl.store(_part(scratch, part, place, sums[place]), sums[place], mask=valid)
+
+
+@triton.jit
+def _joined(like, scratch, first, valid, SPLITS: tl.constexpr):
+    totals = ()
+    for place in tl.static_range(len(like)):
+        total = load_part_of_another(_part(scratch, first, place, like[place]), valid, 0.0)
+        for split in tl.static_range(1, SPLITS):
+            total += load_part_of_another(_part(scratch, first + split, place, like[place]), valid, 0.0)
+        totals += (total,)
+    return totals
+
+
+@triton.jit
+def _part(scratch, part, place, like):
+    """`scratch` holds the sums, the counters, and the most weights that a layer has."""
+    row, column = tl.arange(0, like.shape[0])[:, None], tl.arange(0, like.shape[1])[None, :]
+    return scratch[0] + ((part * scratch[2] + place) * like.shape[0] + row) * like.shape[1] + column

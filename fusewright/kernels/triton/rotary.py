@@ -1,8 +1,8 @@
 """The rotary skeleton: a rotation, with pointwise work and means over a head before and after it.
 
-A program takes one token and a block of its heads, on one side: the query or the key. A head is held as two tiles, the
-first and the second lane of each pair, so no lane needs another's value. Lanes that do not rotate are paired up too
-and fill the rest of the same tiles: 96 of 128 wastes none.
+A program takes one token and a block of its heads, on one side: the query, the key, or a value on its way into a cache.
+A head is held as two tiles, the first and the second lane of each pair, so no lane needs another's value. Lanes that do
+not rotate are paired up too and fill the rest of the same tiles: 96 of 128 wastes none.
 
 A tile gives each thread one vector, and a program takes several tiles. What the heads share is loaded once, in the
 shape of a tile: in any other shape Triton would pass the activations through shared memory to match them.
@@ -14,15 +14,15 @@ A slot is a function of `values` and `known`. `values` holds a tile of each oper
 import triton
 import triton.language as tl
 
-from fusewright.kernels.triton.addressing import coordinates, picked, row_start
+from fusewright.kernels.triton.addressing import coordinates, picked, row_start, slot_offset
 from fusewright.kernels.triton.pairs import OFFSET, PAIRS, ROTARY, WIDTH, load_pairs, load_table, store_pairs
 
 
 # fmt: off
 @triton.jit
 def fusewright_rotary(
-    operands, scalars, outputs, heads, tables, index, size1,
-    TILES, READS, ON_DEVICE, MEANS, TO_ROTATE, RESULT, HEAD, TABLE_LAYOUTS,
+    operands, scalars, outputs, slots, heads, tables, index, size1,
+    TILES, ROTATES, READS, ON_DEVICE, MEANS, TO_ROTATE, RESULT, HEAD, TABLE_LAYOUTS,
     HEADS: tl.constexpr, ACROSS_HEADS: tl.constexpr, IN_PLACE: tl.constexpr, ALIGN: tl.constexpr,
     INTERLEAVED: tl.constexpr, INTERLEAVED_OUT: tl.constexpr, INVERSE: tl.constexpr,
     TABLE_PER_HEAD: tl.constexpr, TABLE_ALIGN: tl.constexpr, CLAMPS: tl.constexpr,
@@ -30,14 +30,15 @@ def fusewright_rotary(
     # fmt: on
     """The tuples up to `heads`, and from `TILES` to `RESULT`, have an entry for each side."""
     FIRST: tl.constexpr = HEAD[OFFSET] // 2 if INTERLEAVED else 0  # where the rotating pairs start in a tile
-    q_blocks = (heads[0] + HEADS * TILES[0] - 1) // (HEADS * TILES[0])
-    k_blocks = 0 if len(heads) == 1 else (heads[1] + HEADS * TILES[1] - 1) // (HEADS * TILES[1])
-    outer, inner, block = coordinates(tl.program_id(0), size1, q_blocks + k_blocks)
+    starts = (0,)
+    for side in tl.static_range(len(heads)):
+        starts += (starts[side] + (heads[side] + HEADS * TILES[side] - 1) // (HEADS * TILES[side]),)
+    outer, inner, block = coordinates(tl.program_id(0), size1, starts[len(heads)])
 
     for side in tl.static_range(len(heads)):
-        if (block >= q_blocks) == side:
-            first = (block - side * q_blocks) * (HEADS * TILES[side]) + tl.arange(0, HEADS)[:, None]
-            at, valid, values, known, turns = (), (), (), (), ()
+        if (side == 0 or block >= starts[side]) & (side == len(heads) - 1 or block < starts[side + 1]):
+            first = (block - starts[side]) * (HEADS * TILES[side]) + tl.arange(0, HEADS)[:, None]
+            at, valid, values, known, turns, moves = (), (), (), (), (), ()
             for tile in tl.static_range(TILES[side]):
                 at += ((outer, inner, first + tile * HEADS),)
                 valid += (first + tile * HEADS < heads[side],)
@@ -45,7 +46,7 @@ def fusewright_rotary(
 
             # Every load is issued before the first reduction or store, which it could not be moved across.
             values = _with_operands(values, operands[side][0], READS[side][0], at, valid, HEAD, INTERLEAVED, ALIGN)
-            for tile in tl.static_range(0 if len(tables) == 0 else TILES[side] if TABLE_PER_HEAD else 1):
+            for tile in tl.static_range(0 if not ROTATES[side] else TILES[side] if TABLE_PER_HEAD else 1):
                 row = at[tile] if len(index) == 0 else picked(index, at[tile], valid[tile], CLAMPS)
                 cos, sin = row_start(tables[0], row, TABLE_ALIGN), row_start(tables[1], row, TABLE_ALIGN)
                 cos = load_table(cos, tables[0][4], valid[tile], HEAD, FIRST, TABLE_LAYOUTS[0], INTERLEAVED_OUT)
@@ -55,6 +56,8 @@ def fusewright_rotary(
             given = _scalars(scalars[side], ON_DEVICE[side])
             for _ in tl.static_range(TILES[side]):
                 known += (given,)
+            for tile in tl.static_range(0 if len(slots[side]) == 0 else TILES[side]):
+                moves += (slot_offset(slots[side], at[tile], valid[tile]),)
 
             known = _with_means(known, values, MEANS[side][0], valid, heads[side], HEAD, ACROSS_HEADS)
             if len(MEANS[side][1]) != 0:
@@ -69,6 +72,8 @@ def fusewright_rotary(
                 firsts, seconds = _with_rotation(values, known, tile, TO_ROTATE[side], turns, HEAD, FIRST)
                 a, b = RESULT[side](firsts, known[tile]), RESULT[side](seconds, known[tile])
                 out = row_start(outputs[side], at[tile], ALIGN)
+                if len(moves) != 0:
+                    out += moves[tile] // ALIGN * ALIGN
                 store_pairs(out, outputs[side][4], valid[tile], a, b, HEAD, INTERLEAVED_OUT)
 
 

@@ -65,6 +65,7 @@ class Problem:
     itemsize: int
     out_itemsize: int
     weights: int  # that a program reads side by side
+    is_transposed: bool = False  # whether a weight's columns lie side by side, and not its depth
 
     def programs(self, block_m: int, block_n: int) -> int:
         return blocks(self.rows, block_m) * blocks(self.columns, block_n)

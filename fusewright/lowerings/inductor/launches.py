@@ -17,9 +17,10 @@ from torch import Tensor
 
 from fusewright.common import private_torch
 from fusewright.common.errors import UnsupportedError
-from fusewright.kernels.launch import Launch
+from fusewright.kernels.launch import Counters, Launch
 from fusewright.kernels.source import entry_point
 from fusewright.lowerings.inductor import in_place
+from fusewright.lowerings.inductor.counters import zeros_for
 from fusewright.lowerings.inductor.stand_ins import StandIns, as_number, empty
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.store import Store
@@ -63,7 +64,7 @@ def _target(call: Call, place: int, examples: Sequence[Tensor], stand_ins: Stand
         is_read = in_place.overlaps(call.chain, store, stand_ins)
         if is_read is not None and in_place.take_over(node, base, place, stand_ins.box_of(store.into)):
             return store.into, is_read
-    if not store.cuts:
+    if not store.keeps_some:
         return stand_ins.of(empty(examples[place].shape, examples[place].stride(), examples[place])), False
     copy = private_torch.lowering.clone(stand_ins.box_of(store.into))
     return stand_ins.of(private_torch.ir.ExternKernel.require_contiguous(copy)), False
@@ -77,6 +78,7 @@ def _prepared(launch: Launch, stand_ins: StandIns) -> Callable[[], None]:
     kernel, given, written = entry_point(launch, literal_sizes=True, known=lambda size: as_number(size, launch))
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     pointers = {name: stand_ins.pointer_to(x, launch, name in written) for name, x in tensors.items()}
+    pointers |= {name: zeros_for(x.tensor) for name, x in given.items() if isinstance(x, Counters)}
     return functools.partial(_emit, launch, kernel, given | pointers, written)
 
 

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from fusewright.common.sizes import Size
 from fusewright.kernels import tuning
-from fusewright.kernels.launch import Launch
+from fusewright.kernels.launch import Counters, Launch
 from fusewright.kernels.source import entry_point
 from fusewright.kernels.targets import target_of
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.gather import Gather
+from fusewright.ops.stages.scatter import Scatter
 
 _MOST_KEPT = 4096
 
@@ -37,21 +38,24 @@ class Plan:
     def __init__(self, call: Call, launches: Sequence[Launch], outputs: Sequence[Tensor]) -> None:
         stores, tensors = call.chain.outputs, call.tensors
         self.is_reusable, self._outputs = True, 0 if call.op.mutates else len(outputs)
-        self._allocated = [(out.shape, out.dtype) for out in outputs[: self._outputs]]
-        self._copied = {at: _place_of(own.into, tensors) for at, own in enumerate(stores) if own.cuts}
+        self._allocated = [(Tensor.new_empty, out.shape, out.dtype) for out in outputs[: self._outputs]]
+        self._copied = {at: _place_of(own.into, tensors) for at, own in enumerate(stores) if own.keeps_some}
         tensors += outputs[: self._outputs]
         self.launches = [self._bound(launch, tensors) for launch in launches]
 
     def _bound(self, launch: Launch, tensors: list[Tensor]) -> tuple[Any, list[Any], dict[str, Any]]:
         kernel, given, written = entry_point(launch, literal_sizes=False)
-        for name, x in given.items():
-            if isinstance(x, Tensor):
+        for name, argument in given.items():
+            are_counters = isinstance(argument, Counters)
+            if isinstance(x := argument.tensor if are_counters else argument, Tensor):
                 if not any(own.untyped_storage() is x.untyped_storage() for own in tensors):
-                    if name not in written:
+                    if name not in written and not are_counters:
                         self.is_reusable = False  # planning has made a copy of an operand
                         continue
                     tensors.append(x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0))
-                    self._allocated.append((tensors[-1].shape, x.dtype))
+                    self._allocated.append(
+                        (Tensor.new_zeros if are_counters else Tensor.new_empty, tensors[-1].shape, x.dtype)
+                    )
                 given[name] = _pointer_to(x, tensors)
         # debug keeps the asserts on gathered rows.
         options = {"num_warps": launch.num_warps, "debug": True, "sanitize_overflow": False, **launch.options}
@@ -59,7 +63,7 @@ class Plan:
 
     def run(self, call: Call) -> Any:
         tensors, device = call.tensors, call.device
-        allocated = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in self._allocated]
+        allocated = [make(tensors[0], shape, dtype=dtype, device=device) for make, shape, dtype in self._allocated]
         for output, base in self._copied.items():
             allocated[output].copy_(tensors[base])
         if device.type == "cpu":
@@ -110,6 +114,14 @@ def _found(pointer: _Pointer, tensors: Sequence[Tensor], device: torch.device) -
 
 def _check_indices(call: Call) -> None:
     """The interpreter skips device asserts, so on the CPU they are made here."""
-    for gather in (stage for stage in call.chain.stages if isinstance(stage, Gather) and not stage.clamps):
-        if ((gather.index < -(limit := len(gather.table))) | (gather.index >= limit)).any():
-            raise IndexError(f"index out of range for a table of {limit} rows")
+    for stage in call.chain.stages:
+        if isinstance(stage, Gather) and not stage.clamps:
+            _check_index(stage.index, len(stage.table), "a table of {} rows")
+        elif isinstance(stage, Scatter):
+            first, slots = stage.place(stage.into, call.chain.described.get(stage.value) or stage.value)
+            _check_index(stage.each_slot(stage.slots, first.shape[stage.axis]), slots.limit, "a cache of {} slots")
+
+
+def _check_index(index: Tensor, limit: int, what: str) -> None:
+    if ((index < -limit) | (index >= limit)).any():
+        raise IndexError(f"index out of range for {what.format(limit)}")

@@ -64,12 +64,16 @@ def plan(call: Call, outputs: Sequence[Tensor | None], reads_them: bool = False)
     if chain.uses_float64:
         raise UnsupportedError("the Triton kernels compute in float32, and this is float64")
     writes = writes_of(chain, outputs, reads_them)
-    found = _planned(chain.skeleton, [own for own in writes if not isinstance(own.value, Load)], chain.tuning_table)
-    found += _planned(ROWS, [own for own in writes if isinstance(own.value, Load)], tuning.POINTWISE)
+    found = _planned(chain.skeleton, [own for own in writes if not _is_a_copy(own)], chain.tuning_table)
+    found += _planned(ROWS, list(filter(_is_a_copy, writes)), tuning.POINTWISE)
     for launch in found:
         if hint(launch.programs) > (most := target.most_programs(launch.num_warps)):
             raise UnsupportedError(f"the launch needs more than {most} programs")
     return [dataclasses.replace(launch, label=call.op.name) for launch in found if not same(launch.programs, 0)]
+
+
+def _is_a_copy(write: Write) -> bool:
+    return isinstance(write.value, Load) and write.slots is None
 
 
 def _planned(skeleton: str, writes: Sequence[Write], table: str) -> list[Launch]:

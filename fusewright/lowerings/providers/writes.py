@@ -11,7 +11,7 @@ from fusewright.kernels.terms import Term, Write, load
 from fusewright.ops.chains.chain import Chain, evaluated, in_order, parts_of
 from fusewright.ops.stages.cat import Cat
 from fusewright.ops.stages.stage import Stage
-from fusewright.ops.stages.store import Store, window
+from fusewright.ops.stages.store import Store
 
 
 def writes_of(chain: Chain, outputs: Sequence[Tensor | None], reads_them: bool) -> list[Write]:
@@ -19,11 +19,13 @@ def writes_of(chain: Chain, outputs: Sequence[Tensor | None], reads_them: bool) 
     wanted = [(store, out) for store, out in zip(chain.outputs, outputs, strict=True) if out is not None]
     stages = in_order(part for store, _ in wanted for part in parts_of(store))
     values = evaluated(stages, lambda stage: stage.on_device, _as_term)
-    return [
-        Write(values[part] if isinstance(part, Stage) else load(part), place, reads_them or store.mutates)
-        for store, out in wanted
-        for part, place in zip(parts_of(store), _places(chain, store, window(out, store.cuts)), strict=True)
-    ]
+    writes = []
+    for store, out in wanted:
+        whole, slots = store.place(out, chain.described.get(store.value) or store.value)
+        for part, place in zip(parts_of(store), _places(chain, store, whole), strict=True):
+            value = values[part] if isinstance(part, Stage) else load(part)
+            writes.append(Write(value, place, reads_them or store.mutates, slots))
+    return writes
 
 
 def _as_term(operand: Any) -> Term:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from fusewright.kernels.tuning import names
 from fusewright.ops.stages.cat import Cat
 from fusewright.ops.stages.operands import Described, working_dtype
-from fusewright.ops.stages.stage import SKELETONS, Operand, Stage, flat, mapped
+from fusewright.ops.stages.stage import ROWS, SKELETONS, Operand, Stage, flat, mapped
 from fusewright.ops.stages.store import Store
 
 
@@ -86,11 +86,13 @@ class Chain:
 def evaluated(stages: Iterable[Stage], method: Callable[[Stage], Any], read: Callable[[Any], Any]) -> dict[Stage, Any]:
     """Each stage's result. `read` prepares every operand that is not raw."""
     values: dict[Stage, Any] = {}
+
+    def found(operand: Operand) -> Any:
+        return values[operand] if isinstance(operand, Stage) else operand
+
     for stage in stages:
         given = {
-            name: operand
-            if name in stage.raw
-            else mapped(operand, lambda x: read(values[x] if isinstance(x, Stage) else x))
+            name: mapped(operand, found if name in stage.raw else lambda x: read(found(x)))
             for name, operand in stage.operands().items()
         }
         values[stage] = method(stage)(**given)
@@ -120,9 +122,12 @@ def activations_of(results: Iterable[Operand]) -> list[Operand]:
     return list({id(x): x for x in (*own, *given) if not isinstance(x, Stage)}.values())
 
 
-def skeleton_of(stages: Iterable[Stage]) -> str | None:
-    """The simplest that every stage can be part of."""
-    fitting = {stage.fits() for stage in stages}
+def skeleton_of(stages: Sequence[Stage]) -> str | None:
+    """The simplest that every stage can be part of, apart from those of a prologue."""
+    first = in_order(getattr(stage, name) for stage in stages for name in stage.prologue)
+    if not all(ROWS in stage.fits() for stage in first):
+        return None
+    fitting = {stage.fits() for stage in stages if stage not in first}
     return next((name for name in SKELETONS if all(name in own for own in fitting)), None)
 
 

@@ -12,6 +12,7 @@ from fusewright.ops.definition.fused_op import fused_op
 from fusewright.ops.released.samples import matmuls, randn
 from fusewright.ops.stages.gated import Gated
 from fusewright.ops.stages.linear import Int8Linear, Linear, LinearGelu, check_weight
+from fusewright.ops.stages.stage import Stage
 from fusewright.ops.stages.store import Store
 
 
@@ -91,6 +92,8 @@ def _check_siblings(call: Arguments) -> None:
 def _read_siblings(chain: Chain) -> dict[str, Any] | None:
     layers = [output.value for output in chain.outputs if output.dtype is None and output.into is None]
     if len(layers) < len(chain.outputs) or any(type(own) is not Linear or own.x is not layers[0].x for own in layers):
+        return None
+    if isinstance(layers[0].x, Stage):
         return None
     return {"x": layers[0].x, "weights": [own.weight for own in layers], "biases": [own.bias for own in layers]}
 

@@ -1,8 +1,7 @@
-"""Linear layers. Each takes `x[..., K]` and `weight[N, K]` as they lie in memory."""
+"""Linear layers. Each takes `x[..., K]`, and `weight[N, K]` as it lies in memory."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from fusewright.kernels.terms import Product, Term, load
 from fusewright.kernels.tuning.names import GEMM
-from fusewright.ops.stages.operands import Described, Shaped, check_activation, check_operand, listed
+from fusewright.ops.stages.operands import Described, Shaped, check_activation, check_operand, listed, without_autocast
 from fusewright.ops.stages.stage import MATMUL, Operand, Stage
 
 
@@ -36,27 +35,40 @@ class Matmul(Stage):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Linear(Matmul):
-    """`x @ weight.T + bias`"""
+    """`x @ weight.T + bias`. An x that earlier stages compute is rounded to the weight's dtype."""
 
+    prologue = ("x",)
     is_bare = True
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        rows = x.unsqueeze(0).flatten(0, -2)  # torch 2.11 cannot trace the gradient of `linear` here
-        with _without_autocast(x.device.type):  # as in the kernels, and as the fake results say
+        rows = x.to(weight.dtype).unsqueeze(0).flatten(0, -2)  # torch 2.11 cannot trace the gradient of `linear` here
+        with without_autocast(x.device.type):
             product = rows @ weight.T if bias is None else bias.addmm(rows, weight.T)
         return product.view(*x.shape[:-1], weight.shape[0])
 
-    def on_device(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Term:
+    def on_device(self, x: Tensor | Term, weight: Tensor, bias: Tensor | None) -> Term:
         product = Product("", (), True, x=x, weight=weight)
         return product if bias is None else product + load(bias)
 
-    def describe(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Described:
+    def describe(self, x: Shaped, weight: Tensor, bias: Tensor | None) -> Described:
         check_activation("x", x)
+        x = x._replace(dtype=weight.dtype) if isinstance(x, Described) else x
         check_weight("weight", weight, x, bias)
         return Described([*x.shape[:-1], weight.shape[0]], x.dtype, x.device)
 
     def tuning_table(self) -> str:
         return "linears"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WideLinear(Linear):
+    """The same for one row, in float32 whatever the weight's dtype: neither x nor the result is rounded to it."""
+
+    def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return super().compute(x, weight.float(), None if bias is None else bias.float())
+
+    def describe(self, x: Shaped, weight: Tensor, bias: Tensor | None) -> Described:
+        return super().describe(Described.like(x), weight, bias)._replace(dtype=torch.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,8 +128,3 @@ def _scaled(total: Any, x_scale: Any, weight_scale: Any, bias: Any) -> Any:
     for scale in (x_scale, weight_scale):
         total = total if scale is None else total * scale
     return total if bias is None else total + bias
-
-
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,6 +37,12 @@ Shaped: TypeAlias = Tensor | Described
 
 def working_dtype(*operands: Shaped | None) -> torch.dtype:
     return functools.reduce(torch.promote_types, (t.dtype for t in operands if t is not None), torch.float32)
+
+
+def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    """For a reference's matmuls, which keep their dtype as in the kernels, and as the fake results say."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def checked_dtype(dtype: torch.dtype | None) -> torch.dtype | None:

@@ -13,7 +13,7 @@ from fusewright.ops.stages.operands import Described, check_activation, check_op
 # An earlier stage, or a tensor. In a pass, a node of the graph stands in for the tensor.
 Operand: TypeAlias = Any
 
-ROWS, ROTARY, MATMUL = SKELETONS = "rows", "rotary", "matmul"
+ROWS, ROTARY, MATMUL, ATTENTION = SKELETONS = "rows", "rotary", "matmul", "attention"
 
 _NUMBERS = (int, float)
 
@@ -36,6 +36,7 @@ class Stage:
     activations: ClassVar[tuple[str, ...]] = ("x",)  # the full-size operands; the result is like the first
     raw: ClassVar[tuple[str, ...]] = ()  # operands that it takes as they lie in memory; the others are widened
     in_memory: ClassVar[tuple[str, ...]] = ()  # operands that are widened, but that no earlier stage can compute
+    prologue: ClassVar[tuple[str, ...]] = ()  # raw operands that stages of the row skeleton may compute first
     tables: ClassVar[tuple[str, ...]] = ()  # operands that one index may gather
     skeletons: ClassVar[tuple[str, ...]] = (ROWS,)  # those that it can be part of, its own first
     reduces: ClassVar[bool] = False  # whether it must see a whole row before it has a result

@@ -2,12 +2,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fusewright.common.sizes import Size
+from fusewright.kernels.terms import Slots
 from fusewright.ops.stages.operands import Described, checked_dtype, listed
 from fusewright.ops.stages.stage import SKELETONS, Operand, Stage
 
@@ -19,8 +20,8 @@ class Store(Stage):
     """One output of a chain: its value, rounded once. With `into`, it is that tensor with the value in its `cuts`."""
 
     activations = ("value",)
-    raw = ("into", "cuts")
-    skeletons = SKELETONS
+    raw: ClassVar[tuple[str, ...]] = ("into", "cuts")
+    skeletons: ClassVar[tuple[str, ...]] = SKELETONS
 
     value: Operand
     dtype: torch.dtype | None = None
@@ -39,6 +40,15 @@ class Store(Stage):
         if listed(value.shape) != listed(place := window(into, cuts).shape):
             raise ValueError(f"cannot write a result of shape {listed(value.shape)} into {listed(place)}")
         return Described.like(into)
+
+    @property
+    def keeps_some(self) -> bool:
+        """Of the values of `into`."""
+        return bool(self.cuts)
+
+    def place(self, out: Tensor, value: Any) -> tuple[Tensor, Slots | None]:
+        """Where a kernel writes the value, given the whole output."""
+        return window(out, self.cuts), None
 
 
 def window(x: Tensor, cuts: Sequence[Cut]) -> Tensor:

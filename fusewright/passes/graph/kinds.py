@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusewright.common import private_torch
 from fusewright.passes.graph import memo
-from fusewright.passes.graph.values import aten, dtype, op_of, prims, source
+from fusewright.passes.graph.values import aten, dtype, named_arguments, op_of, prims, source
 
 # detach is no copy and no view here: a graph that still has one may yet be differentiated.
 COPIES = {aten.clone, aten.alias, aten.contiguous, aten.lift_fresh_copy}
@@ -30,6 +30,10 @@ REDUCTIONS |= {aten.max, aten.min}
 NORMS = {aten.native_layer_norm, aten.layer_norm, aten.rms_norm, aten._fused_rms_norm}
 FILLS = {aten.full, aten.full_like, aten.zeros, aten.zeros_like, aten.new_zeros, aten.scalar_tensor}
 ADDRESSED = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias}
+SOFTMAXES = {aten.softmax, aten._softmax, aten._safe_softmax}
+ATTENTIONS = {aten.scaled_dot_product_attention, aten._scaled_dot_product_flash_attention_for_cpu}
+ATTENTIONS |= {aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention}
+ATTENTIONS |= {aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_fused_attention_overrideable}
 
 _VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten._conj}
 _COPYING_MOVES = COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
@@ -81,12 +85,16 @@ def mutates(node: Node) -> bool:
 
 
 def is_random(node: Node) -> bool:
-    return _is_random(node.target)
+    return _is_random(node.target) and not _lacks_dropout(node)
 
 
 def has_effect(node: Node) -> bool:
     """Whether a node's place in the graph matters: it writes, draws random numbers, or is not known to us."""
-    return _has_effect(node.target)
+    return _has_effect(node.target) and not _lacks_dropout(node)
+
+
+def _lacks_dropout(node: Node) -> bool:
+    return op_of(node) in ATTENTIONS and not named_arguments(node)["dropout_p"]
 
 
 # Schemas and tags are slow to read, and a graph has few distinct ops.

@@ -110,6 +110,12 @@ def argument(value: Value, position: int, name: str, default: Any = None) -> Any
     return value.args[position] if position < len(value.args) else value.kwargs.get(name, default)
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Those of a call to an op, by their names in its schema, with the defaults filled in."""
+    formals = node.target._schema.arguments  # type: ignore[union-attr]
+    return {own.name: argument(node, place, own.name, own.default_value) for place, own in enumerate(formals)}
+
+
 def source(value: Value) -> Any:
     """The first argument."""
     return value.args[0]

@@ -7,12 +7,13 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from fusewright.common.sizes import count
+from fusewright.common.sizes import count, hint
 from fusewright.ops.stages import linear as stages
+from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.passes.algebra.activations import Activation, FunctionsOf, identify
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, shape
-from fusewright.passes.matmul.linear_layers import Linear, linear_at
+from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linear_at, may_have_a_length
 from fusewright.passes.rewriting.fusion import planned
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -37,9 +38,16 @@ class LinearGelu(Match):
             raise DeclinedError("the GELU's result is kept in another dtype than the matmul's")
         return draft
 
+    def layers(self, alone: Draft) -> Draft | None:
+        linear = self.linear
+        if not 0 < hint(shape(linear.x)[0]) <= MOST_ROWS or may_have_a_length(linear.weight, linear.x):
+            return None
+        activated = Pointwise("gelu_tanh", (linear.stage(linear.x, linear.weight, linear.bias),))
+        return dataclasses.replace(alone, outputs=[Output(activated, [self.root])])
+
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
-    layers = (layer for layer in map(linear_at, facts.nodes) if layer and layer.bias)
+    layers = (layer for layer in map(linear_at, facts.nodes) if layer and layer.bias and layer.stage is stages.Linear)
     return list(filter(None, (guarded(LinearGelu.family, own.matmul, _after, own, facts) for own in layers)))
 
 

@@ -3,49 +3,89 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch.fx import Node
 
 from fusewright.common.sizes import count, hint, is_data_dependent, same, same_shape
-from fusewright.passes.algebra.arithmetic import Term, is_float, terms
+from fusewright.ops.stages import linear as stages
+from fusewright.passes.algebra.arithmetic import Term, holds, is_float, terms
 from fusewright.passes.algebra.lanes import Lanes, Read, UntraceableError
 from fusewright.passes.algebra.moves import step
 from fusewright.passes.graph import kinds, memo
-from fusewright.passes.graph.values import MAX_VIEWS, Expr, Value, aten, dtype, layout, op_of, permute, shape, source
+from fusewright.passes.graph.values import (
+    MAX_VIEWS,
+    Expr,
+    Value,
+    aten,
+    dtype,
+    example,
+    layout,
+    op_of,
+    permute,
+    prims,
+    shape,
+    source,
+)
+from fusewright.passes.matmul.products import Product, product_at
 from fusewright.passes.rewriting.region import DeclinedError
+
+MOST_ROWS = 128  # with more, a matmul is bound by arithmetic, and a launch of ours saves nothing
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
     matmul: Node
     result: Node  # the matmul's, with the bias added
+    x: Node
+    transposed_weight: Node
     bias: Any = None
-
-    @property
-    def x(self) -> Any:
-        return self.matmul.args[-2]
 
     @property
     def weight(self) -> Value:
         """`[columns, depth]`"""
-        return permute(self.matmul.args[-1], [1, 0])  # type: ignore[arg-type]
+        return permute(self.transposed_weight, [1, 0])
+
+    @property
+    def stage(self) -> type[stages.Linear]:
+        is_narrow = dtype(self.x) == dtype(self.transposed_weight) == dtype(self.matmul)
+        return stages.Linear if is_narrow else stages.WideLinear
 
 
 def linear_at(matmul: Node) -> Linear | None:
     if matmul.target is aten.addmm.default and all(factor == 1 for factor in matmul.kwargs.values()):
-        return Linear(matmul, matmul, matmul.args[0]) if _is_bias(matmul.args[0], matmul) else None
-    if matmul.target is not aten.mm.default or not is_float(matmul):
+        bias, x, weight = cast(tuple[Node, Node, Node], matmul.args)
+        return Linear(matmul, matmul, x, weight, bias) if _is_bias(bias, matmul) else None
+    if (found := product_at(matmul)) is None or len(shape(matmul)) != 2:
         return None
+    if matmul.target is not aten.mm.default:
+        if not same(shape(matmul)[0], 1):
+            return None
+        found = _without_its_casts(found)
+    matmul, x, weight = found
     total = product = matmul
     while len(product.users) == 1 and op_of(total := next(iter(product.users))) in kinds.RESHAPES:
         product = total
     match terms(total):
         case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))] if same_shape(shape(product), shape(total)):
             bias = right if left is product else left
-            if _is_bias(bias, matmul) and same_shape(shape(total)[-1:], shape(bias)):
-                return Linear(matmul, total, bias)
-    return Linear(matmul, matmul)
+            if _is_bias(bias, matmul) and dtype(bias) == dtype(weight) and same_shape(shape(total)[-1:], shape(bias)):
+                return Linear(matmul, total, x, weight, bias)
+    return Linear(matmul, matmul, x, weight)
+
+
+def _without_its_casts(product: Product) -> Product:
+    """A product that became a sum is in float32. Inductor drops a cast that another undoes, so some may be missing."""
+    node, x, weight = product
+    if dtype(node) != torch.float32 or op_of(weight) not in kinds.CASTS or not is_float(inner := source(weight)):
+        return product
+    if not holds(torch.float32, narrow := dtype(inner)) or example(inner).device != example(node).device:
+        return product
+    x = source(x) if x.target is prims.convert_element_type.default and dtype(source(x)) == narrow else x
+    (reader, *others) = kinds.readers(node) or [node]
+    is_rounded = not others and reader.target is prims.convert_element_type.default and dtype(reader) == narrow
+    return Product(reader if is_rounded else node, x, inner)
 
 
 def _is_bias(bias: Any, matmul: Node) -> bool:
@@ -63,16 +103,19 @@ def is_parameter(value: Any, views: int = MAX_VIEWS) -> bool:
     return is_plain and has_no_other_input and is_parameter(value.args, views - 1)
 
 
-def check_has_no_length(weight: Value, x: Value) -> None:
+def may_have_a_length(weight: Value, x: Value) -> bool:
     """A kernel guards on the weight's sizes, and the right side of a matmul may be keys or gradients instead.
 
     With `dynamic=True` the widths of an input are symbolic too, but then so are all its sizes, and the rows of x.
     """
     rows, varies = shape(x)[0], [not same(size, hint(size)) for size in shape(weight)]
-    if any(varies):
-        is_own = not any(is_data_dependent(size) or same(size, rows) for size in shape(weight))
-        if not (all(varies) and is_own and not same(rows, hint(rows)) and is_parameter(weight)):
-            raise DeclinedError("the weight's size may be a length, and each new one would need a compilation")
+    is_own = not any(is_data_dependent(size) or same(size, rows) for size in shape(weight))
+    return any(varies) and not (all(varies) and is_own and not same(rows, hint(rows)) and is_parameter(weight))
+
+
+def check_has_no_length(weight: Value, x: Value) -> None:
+    if may_have_a_length(weight, x):
+        raise DeclinedError("the weight's size may be a length, and each new one would need a compilation")
 
 
 @dataclasses.dataclass(frozen=True)

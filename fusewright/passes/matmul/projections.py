@@ -1,4 +1,4 @@
-"""Linear layers of one input with few rows: siblings such as Q, K and V, and the gate and up of a GLU."""
+"""Linear layers of one input with few rows: siblings such as Q, K and V, the gate and up of a GLU, or one alone."""
 
 from __future__ import annotations
 
@@ -17,18 +17,19 @@ from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Expr, Value, example, permute, shape, take
 from fusewright.passes.matmul.linear_gelu import LinearGelu
 from fusewright.passes.matmul.linear_layers import (
+    MOST_ROWS,
     Columns,
     Linear,
     check_has_no_length,
     columns_of,
     is_parameter,
     linear_at,
+    may_have_a_length,
 )
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
 from fusewright.passes.sites.match import Draft, Match, NearMiss, Output, guarded
 
-_MOST_ROWS = 128  # with more, a matmul is bound by arithmetic, and sharing a launch saves nothing
 _MOST_SIBLINGS = 4
 
 
@@ -39,32 +40,37 @@ class Projections(Match):
     family = "projections"
     grows = False
 
-    layers: Sequence[Linear]
+    linears: Sequence[Linear]
     gated: tuple[Glu, Columns, Columns] | None = None
 
     def claims(self, facts: GraphFacts) -> Collection[Node]:
-        return [layer.matmul for layer in self.layers]
+        return [layer.matmul for layer in self.linears]
 
     def draft(self, facts: GraphFacts) -> Draft:
-        if facts.writes.any_between(self.root, max(layer.result for layer in self.layers)):
+        if facts.writes.any_between(self.root, max(layer.result for layer in self.linears)):
             raise DeclinedError("a tensor is written in place between the matmuls")
-        x, outputs = self.layers[0].x, []
-        for layer in self.layers:
+        x, outputs = self.linears[0].x, []
+        for layer in self.linears:
             check_has_no_length(layer.weight, layer.x)
             weight, bias = _available_at(self.root, [layer.weight, layer.bias], facts)
-            outputs.append(Output(stages.Linear(x, weight, bias), [layer.result], takes_dtype=False))
+            outputs.append(
+                Output(stage := layer.stage(x, weight, bias), [layer.result], type(stage) is stages.WideLinear)
+            )
         return Draft(outputs, shape(self.root), [self], starts=[*self.claims(facts)], early=self.root)
+
+    def layers(self, alone: Draft) -> Draft | None:
+        return None if self.gated else alone
 
     def offers(self, alone: Draft) -> Mapping[Value, Draft]:
         """The two operands of the GLU that is their only use."""
         if self.gated is None:
             return {}
-        (glu, gate, up), x = self.gated, self.layers[0].x
+        (glu, gate, up), x = self.gated, self.linears[0].x
         return {glu.stage.gate: self._only(x, gate), glu.stage.up: self._only(x, up)}
 
     def _only(self, x: Node, part: Columns) -> Draft:
         weight, bias = permute(part.linear.weight, [1, 0]), part.linear.bias
-        stage = stages.Linear(x, permute(take(weight, part.span), [1, 0]), bias and take(bias, part.span))
+        stage = part.linear.stage(x, permute(take(weight, part.span), [1, 0]), bias and take(bias, part.span))
         sizes = shape(x)[0], len(part.span)
         return Draft([Output(stage, [])], sizes, [self], part.pinned, starts=[part.linear.matmul])
 
@@ -74,23 +80,28 @@ def recognise(facts: GraphFacts, glus: Sequence[Glu], gelus: Sequence[LinearGelu
     layers = [
         layer
         for node in facts.nodes
-        if (layer := linear_at(node)) and node not in with_a_gelu and 0 < hint(shape(node)[0]) <= _MOST_ROWS
+        if (layer := linear_at(node)) and layer.matmul not in with_a_gelu and 0 < hint(shape(node)[0]) <= MOST_ROWS
     ]
     by_result = {layer.result: layer for layer in layers}
     attempts = (guarded(Projections.family, glu.root, _gated, glu, by_result, facts) for glu in glus)
     found = list(filter(None, attempts)) if by_result else []
-    taken = {layer for gated in found if isinstance(gated, Projections) for layer in gated.layers}
+    taken = {layer for gated in found if isinstance(gated, Projections) for layer in gated.linears}
     siblings = collections.defaultdict(list)
     for layer in layers:
         if layer not in taken and is_parameter(layer.weight) and is_parameter(layer.bias):
             siblings[facts.canonical(layer.x), facts.writes.count_before(layer.matmul)].append(layer)
     for group in siblings.values():
-        launches = (group[start : start + _MOST_SIBLINGS] for start in range(0, len(group) - 1, _MOST_SIBLINGS))
-        found += [Projections(launch[0].matmul, launch) for launch in launches]
+        launches = (group[start : start + _MOST_SIBLINGS] for start in range(0, len(group), _MOST_SIBLINGS))
+        found += [Projections(own[0].matmul, own) for own in launches if len(own) > 1 or _is_a_layer(own[0])]
     return list(found)
 
 
 FAMILY = Family(Projections.family, recognise, Precedence.MATMUL_SIBLINGS, builds_on=(Glu.family, LinearGelu.family))
+
+
+def _is_a_layer(lone: Linear) -> bool:
+    """And not an outer product, or a product with keys or with another activation."""
+    return hint(shape(lone.x)[-1]) > 1 and not may_have_a_length(lone.weight, lone.x)
 
 
 def _gated(glu: Glu, by_result: dict[Node, Linear], facts: GraphFacts) -> Projections | None:

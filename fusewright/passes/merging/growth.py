@@ -13,13 +13,15 @@ from torch.fx import Node
 
 from fusewright.common.sizes import count
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import Value, shape, source
+from fusewright.passes.graph.values import Value, dtype, is_tensor, shape, source
 from fusewright.passes.merging import placement, pointwise
 from fusewright.passes.merging.joins import Edge, Opening, edge_to, joined, openings
 from fusewright.passes.norm.residual_gate import plain_sum
 from fusewright.passes.sites.match import Draft, Match, Output
 
 ProducerOf: TypeAlias = Callable[[Value], Draft | None]
+Precisions: TypeAlias = Callable[[], Collection[torch.dtype]]
+IsWanted: TypeAlias = Callable[[Opening, Draft], bool]
 
 
 class Growth:
@@ -43,9 +45,7 @@ class Growth:
         match = self._plain.get(value) or (None if value in self._owned else plain_sum(value))
         return match.draft(self._facts) if match else None if value in self._owned else placement.cat_at(value)
 
-    def anything(
-        self, precisions: Callable[[], Collection[torch.dtype]], known: Mapping[Node, Draft] | None = None
-    ) -> ProducerOf:
+    def anything(self, precisions: Precisions, known: Mapping[Node, Draft] | None = None) -> ProducerOf:
         """Pieces and pointwise nodes, and before those the chains that are `known`."""
 
         def producer_of(value: Value) -> Draft | None:
@@ -70,25 +70,36 @@ class Growth:
                 draft = joined(draft, edge, opening.reader, is_exact) or draft
         return draft
 
-    def all_the_way(self, draft: Draft, producer_of: ProducerOf) -> Draft:
+    def with_parameters(self, draft: Draft) -> Draft:
+        """Takes in what computes its small operands, such as `1 + weight`, which would cost a launch."""
+        own = {dtype(node) for node in draft.inside if is_tensor(node)}
+        return self.all_the_way(draft, self.anything(lambda: own), lambda opening, _: not opening.is_activation)
+
+    def all_the_way(self, draft: Draft, producer_of: ProducerOf, is_wanted: IsWanted | None = None) -> Draft:
         """The latest producer goes first, so that all the readers of an earlier one are inside by its turn."""
         tried: set[Value] = set()
-        while found := self._latest(draft, producer_of, tried):
+        while found := self._latest(draft, producer_of, is_wanted or _is_worth_it, tried):
             opening, edge = found
             grown = joined(draft, edge, opening.reader, is_exact=True)
             tried.update([] if grown else [opening.operand])
             draft = grown or draft
         return draft
 
-    def _latest(self, draft: Draft, producer_of: ProducerOf, tried: set[Value]) -> tuple[Opening, Edge] | None:
-        """A small operand is worth computing for each row only once the chain has no name to lose."""
+    def _latest(
+        self, draft: Draft, producer_of: ProducerOf, is_wanted: IsWanted, tried: set[Value]
+    ) -> tuple[Opening, Edge] | None:
         found = []
         for opening in openings(draft):
-            is_wanted = opening.is_activation or draft.exact or count(shape(opening.operand)) == count(draft.shape)
-            if is_wanted and opening.operand not in tried and (edge := edge_to(opening.operand, producer_of)):
+            is_open = is_wanted(opening, draft) and opening.operand not in tried
+            if is_open and (edge := edge_to(opening.operand, producer_of)):
                 found.append((opening, edge))
         position: Mapping[Any, int] = self._facts.position
         return max(found, key=lambda pair: position.get(pair[1].start, 0), default=None)
+
+
+def _is_worth_it(opening: Opening, draft: Draft) -> bool:
+    """A small operand is worth computing for each row only once the chain has no name to lose."""
+    return bool(opening.is_activation or draft.exact or count(shape(opening.operand)) == count(draft.shape))
 
 
 def _edges(draft: Draft, producer_of: ProducerOf) -> Iterator[tuple[Opening, Edge]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ from fusewright.common import failures
 from fusewright.ops.chains.chain import in_order
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, dtype, is_tensor, op_of
-from fusewright.passes.merging import placement, siblings
-from fusewright.passes.merging.growth import Growth, ending_at, with_inside
+from fusewright.passes.merging import caches, placement, prologues, siblings
+from fusewright.passes.merging.growth import Growth, Precisions, ending_at, with_inside
 from fusewright.passes.merging.joins import edge_to
 from fusewright.passes.rewriting.fusion import Fusion, planned
 from fusewright.passes.rewriting.region import DeclinedError
@@ -51,6 +52,12 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
         merge.in_pairs(widest.values())
     if moved := {match for draft in placed for match in draft.matches}:
         merge.in_pairs([*placed, *(draft for draft in widest.values() if moved.isdisjoint(draft.matches))])
+    merge.into_caches(ends)
+
+    layers = [match.layers(draft) for match, draft in merge.alone.items()]
+    for draft in (*filter(None, layers), *(own for own in widest.values() if own.starts)):
+        with _excused():
+            merge.around_layers(draft)
     return [fusion for fusion in merge.offered.values() if fusion]
 
 
@@ -61,6 +68,14 @@ def _excused() -> Iterator[None]:
         yield
     except Exception as error:
         failures.excused(error, "a site unmerged")
+
+
+def _root_of(draft: Draft) -> Node:
+    return draft.outputs[-1].roots[0] if draft.outputs[-1].roots else draft.matches[-1].root
+
+
+def _precisions_of(draft: Draft) -> Precisions:
+    return functools.cache(lambda: {dtype(node) for node in (_root_of(draft), *draft.inside) if is_tensor(node)})
 
 
 def _is_open_ended(draft: Draft) -> bool:
@@ -97,14 +112,38 @@ class _Merge:
 
     def with_pointwise(self, draft: Draft) -> Draft:
         """Takes in what comes before, and then what comes after."""
-        root = draft.outputs[-1].roots[0] if draft.outputs[-1].roots else draft.matches[-1].root
-        precisions = functools.cache(lambda own=draft: {dtype(node) for node in (root, *own.inside) if is_tensor(node)})
+        precisions = _precisions_of(draft)
         draft = self._if_planned(self._growth.all_the_way(draft, self._growth.anything(precisions)), draft)
-        if _is_open_ended(draft) and (end := placement.end_of_pointwise(root, self._owned, self._facts)):
-            producer_of = self._growth.anything(precisions, {root: draft})
-            grown = self._growth.all_the_way(ending_at(end, producer_of), producer_of)
-            return self._if_planned(grown, draft) if root in grown.absorbed else draft
-        return draft
+        return self._with_what_follows(draft, precisions) if _is_open_ended(draft) else draft
+
+    def around_layers(self, draft: Draft) -> None:
+        """Takes in the pointwise work after a lone layer, and then the norm before the layers."""
+        if draft.early is None:
+            self._offer(draft)
+        elif len(draft.outputs) == 1:  # or else it has its activation already
+            draft = self._with_what_follows(draft, _precisions_of(draft), is_free=True)
+        if normed := prologues.with_norm(draft, self._growth):
+            self._offer(normed)
+
+    def _with_what_follows(self, draft: Draft, precisions: Precisions, is_free: bool = False) -> Draft:
+        if (end := placement.end_of_pointwise(root := _root_of(draft), self._owned, self._facts, is_free)) is None:
+            return draft
+        producer_of = self._growth.anything(precisions, {root: draft})
+        grown = self._growth.all_the_way(ending_at(end, producer_of), producer_of)
+        return self._if_planned(grown, draft) if root in grown.absorbed else draft
+
+    def into_caches(self, chains: Mapping[Node, Draft]) -> None:
+        """A key is written to its slots. Its value goes with it, and its query shares the launch."""
+        writes, written, others = caches.Writes(self._facts), [], []
+        for root, draft in chains.items():
+            with _excused():
+                if key := writes.of_chain(root, draft):
+                    key = self._growth.with_parameters(key)
+                    written += itertools.islice(filter(self._offer, [writes.with_its_value(key), key]), 1)
+                else:
+                    others.append(draft)
+        if written:
+            self.in_pairs([*written, *map(self._growth.with_parameters, others)])
 
     def into_cats(self, chains: Mapping[Node, Draft]) -> list[Draft]:
         """Each part is written in its place: by its chain, by a plain norm, or else by a copy."""

@@ -23,8 +23,11 @@ from fusewright.passes.sites.match import Draft, Output
 _REACH = 48  # nodes after a site
 
 
-def end_of_pointwise(root: Node, owned: Collection[Node], facts: GraphFacts) -> Node | None:
-    """The last node that all uses of the root lead to, if Inductor would then have written it to memory."""
+def end_of_pointwise(root: Node, owned: Collection[Node], facts: GraphFacts, is_free: bool = False) -> Node | None:
+    """The last node that all uses of the root lead to, if Inductor would then have written it to memory.
+
+    After a matmul the work `is_free`, since its result is written either way.
+    """
     pending, seen, end = [(facts.position[root], root)], {root}, None
     while pending and len(seen) < _REACH:
         _, node = heapq.heappop(pending)
@@ -41,8 +44,8 @@ def end_of_pointwise(root: Node, owned: Collection[Node], facts: GraphFacts) -> 
             if reader not in seen:
                 seen.add(reader)
                 heapq.heappush(pending, (facts.position[reader], reader))
-    if end is None:
-        return None
+    if end is None or (is_free and earlier(end) is None):
+        return end
     readers = list(final_readers(end))
     return end if not any(map(kinds.is_fusible, readers)) or destination_of(end) else None
 

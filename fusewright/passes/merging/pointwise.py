@@ -17,7 +17,7 @@ from fusewright.ops.chains.chain import in_order, leaves_of
 from fusewright.ops.stages.operands import listed
 from fusewright.ops.stages.pointwise import OPERATIONS, ROUNDINGS, Pointwise
 from fusewright.ops.stages.stage import Operand
-from fusewright.passes.algebra.arithmetic import holds, number
+from fusewright.passes.algebra.arithmetic import holds, number, stored
 from fusewright.passes.graph import kinds, memo
 from fusewright.passes.graph.values import Expr, Value, argument, aten, dtype, example, is_tensor, op_of, shape, source
 
@@ -116,7 +116,7 @@ def _operand(value: Any, user: Value, depth: int) -> Operand:
         return constant
     if is_tensor(value) and example(value).device == example(user).device:
         if dtype(value) in ROUNDINGS:
-            return value
+            return inner if op_of(value) in kinds.CASTS and (inner := stored(value)).op == "placeholder" else value
         if dtype(value) == torch.bool and depth and value.op == "call_function":
             return _arithmetic(value, depth - 1)
     raise _UnreadableError

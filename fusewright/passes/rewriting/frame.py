@@ -23,9 +23,9 @@ class Frame:
 
 def framed(draft: Draft, results: Sequence[Operand]) -> tuple[Frame, Sequence[Operand]]:
     """Sorts the axes by the strides of the largest root: an axis of size 1 has none."""
-    roots = [root for output in reversed(draft.outputs) for root in output.roots]
-    lead = max(roots, key=lambda root: count(shape(root)))
-    if count(shape(lead)) != count(draft.shape) or any(output.into for output in draft.outputs):
+    free = [output for output in reversed(draft.outputs) if not output.in_slots]
+    lead = max((root for output in free for root in output.roots), key=lambda root: count(shape(root)), default=None)
+    if lead is None or count(shape(lead)) != count(draft.shape) or any(output.into for output in free):
         return Frame(), results
     if _by_stride(lead, len(shape(lead))) == list(range(len(shape(lead)))):
         return Frame(), results

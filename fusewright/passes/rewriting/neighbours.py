@@ -9,12 +9,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusewright.common.sizes import count, same_shape
+from fusewright.common.sizes import count, hint, same, same_shape
 from fusewright.ops.chains.chain import in_order
+from fusewright.ops.stages.attention import MOST_TOKENS
 from fusewright.passes.graph import kinds, lifetimes, memo
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Expr, aten, dtype, is_tensor, op_of, shape, source
 from fusewright.passes.rewriting.fusion import Fusion
+
+_REPEATS = {aten.clone, aten.repeat, aten.index, aten.cat}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Surroundings:
     shares_work: bool  # part of the chain has another user, so it would be computed twice
     is_complex: bool
     scatters: bool
+    copied_bytes: int = 0  # that stock writes only to repeat or rearrange an operand
+    is_a_prompt: bool = False  # whether its rows are tokens of a dynamic length, rather than a batch of a few each
 
 
 class Neighbours:
@@ -60,7 +65,14 @@ class Neighbours:
             shares_work=bool(region.shared),
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=not _writes_into(fusion) and any(op_of(node) in kinds.SCATTERS for node in region.inside),
+            copied_bytes=sum(_bytes(node) for node in region.inside if op_of(node) in _REPEATS),
+            is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
         )
+
+
+def _has_a_length(node: Node) -> bool:
+    tokens = shape(node)[-2] if is_tensor(node) and len(shape(node)) > 2 else 1
+    return hint(tokens) > MOST_TOKENS and not same(tokens, hint(tokens))
 
 
 def _would_be_fused_onwards(fusion: Fusion, root: Node, users: Sequence[Node]) -> bool:

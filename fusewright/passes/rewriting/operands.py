@@ -29,10 +29,10 @@ def operands_for_the_op(draft: Draft, facts: GraphFacts) -> tuple[Frame, Sequenc
         is_at_home = stage.tables and stage.skeletons[0] == skeleton
         return _counted_from_the_first(_reading_tables(stage, facts) if is_at_home else stage, len(draft.shape))
 
-    return frame, _rebuilt(results, finished)
+    return frame, rebuilt(results, finished)
 
 
-def _rebuilt(results: Sequence[Operand], change: Callable[[Stage], Stage]) -> list[Operand]:
+def rebuilt(results: Sequence[Operand], change: Callable[[Stage], Stage]) -> list[Operand]:
     new: dict[Any, Operand] = {}
     for old in in_order(results):
         stage = old if new.keys().isdisjoint(old.reads) else old.with_operands(lambda x: new.get(x, x))
@@ -49,7 +49,7 @@ def _with_equal_operands_shared(results: Sequence[Operand], facts: GraphFacts) -
         first = {x: firsts.setdefault(facts.key(x), x) for x in stage.reads if not isinstance(x, Stage)}
         return stage if all(x is own for x, own in first.items()) else stage.with_operands(lambda x: first.get(x, x))
 
-    return _rebuilt(results, shared)
+    return rebuilt(results, shared)
 
 
 def _reading_tables(stage: Stage, facts: GraphFacts) -> Stage:

@@ -16,6 +16,7 @@ from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, dtype, example, is_tensor, op_of, shape, source
 
 _KEEPS_ALL_ELEMENTS = kinds.RESHAPES | kinds.PERMUTES | {aten.clone}
+_ALSO_PASSABLE = {aten.bmm, aten.any, aten.all, aten.isneginf, *kinds.SOFTMAXES}
 _WHOLE_NUMBERS = (torch.int8, torch.int32)  # an int8 matmul's sums, and a quantisation's result
 
 
@@ -55,7 +56,7 @@ def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node]
 
 @memo.per_node
 def _is_passable(node: Node) -> bool:
-    return kinds.is_fusible(node) or op_of(node) is aten.bmm
+    return kinds.is_fusible(node) or op_of(node) in _ALSO_PASSABLE
 
 
 def region_between(
@@ -64,9 +65,10 @@ def region_between(
     roots: Sequence[Node],
     facts: GraphFacts,
     is_checked: Callable[[Node], bool] = lambda node: False,
+    starts: Sequence[Node] = (),
 ) -> Region:
-    """`is_checked` names the nodes whose rounding the family has answered for itself."""
-    inside = between(inputs, operands, roots, facts) | set(roots)
+    """`is_checked` names the nodes whose rounding the family has answered for itself. `starts` are its matmuls."""
+    inside = between(inputs, operands, [*roots, *starts], facts) | set(roots)
     ordered = sorted(inside, key=facts.position.__getitem__)
     check_no_write_between(ordered[0], ordered[-1], facts)
     _check_operands_are_not_written(operands, roots, facts)
@@ -84,7 +86,7 @@ def region_between(
     dtypes = [target for target, _ in stored]
     results = [target for root, target in zip(roots, dtypes, strict=True) if not is_checked(root)]
     skipped = [node for node in filter(is_tensor, ordered) if not is_checked(node)]
-    _check_precision(skipped, [*map(dtype, inputs), *results], operands)
+    _check_precision(skipped, [*map(dtype, filter(is_tensor, inputs)), *results], operands)
     free = set(roots)  # views and casts of an input or an output, which cost nothing to keep
     shared = []
     for node in (node for node in ordered if node not in dying):

@@ -22,6 +22,7 @@ class Precedence(enum.IntEnum):
     INT8_MATMUL = enum.auto()  # a scale is also a modulation
     QUANTISATION = enum.auto()
     ROTATION = enum.auto()  # half of one is `a + b * c`
+    ATTENTION = enum.auto()  # its scores and its products are no one else's
     RULE = enum.auto()  # another package's formula may be part of a rotation, but is more telling than what it holds
     GATED_PRODUCT = enum.auto()
     NORM = enum.auto()  # its tail is `a + b * c` too

@@ -44,6 +44,10 @@ class Match:
         """Raises `DeclinedError` if no chain would compute the same."""
         raise NotImplementedError
 
+    def layers(self, alone: Draft) -> Draft | None:
+        """For linear layers of few rows: their chain, which can take in what comes before and after them."""
+        return None
+
     def offers(self, alone: Draft) -> Mapping[Value, Draft]:
         """The values that it can compute inside the kernel of whoever reads them."""
         return {self.root: alone} if self.grows else {}
@@ -65,6 +69,17 @@ def guarded(family: str, node: Node, step: Callable[..., T], *args: Any) -> T | 
         return NearMiss(family, node, failures.site_excused(error))
 
 
+class InSlots(NamedTuple):
+    """The fields that a `Scatter` has beside those of a `Store`."""
+
+    slots: Value
+    axis: int
+    order: tuple[int, ...]
+
+    def turned(self, order: Sequence[int] | None) -> InSlots:
+        return InSlots(self.slots, order.index(self.axis), tuple(self.order[at] for at in order)) if order else self
+
+
 class Output(NamedTuple):
     """One tensor that a chain writes. Its `roots` are the nodes that it replaces, once it has their shapes."""
 
@@ -74,6 +89,7 @@ class Output(NamedTuple):
     derived: Mapping[Node, Callable[[Value], Value]] | None = None  # for a root that is a function of it
     into: Node | None = None
     cuts: tuple[Cut, ...] = ()
+    in_slots: InSlots | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
