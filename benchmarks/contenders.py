@@ -20,9 +20,11 @@ from benchmarks.options import Options
 from benchmarks.timing import time_for_autotuning
 from benchmarks.workloads import Contender, Workload
 
+_TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 COMPILERS: dict[str, Callable[[], dict[str, Any]]] = {
     "stock": lambda: {},
-    "tuned": lambda: {"options": {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}},
+    "tuned": lambda: {"options": _TUNING},
+    "tuned-fusewright": lambda: {"backend": fusewright.backend(), "options": _TUNING},
     "fusewright": lambda: {"backend": fusewright.backend()},
     "always": lambda: {"backend": fusewright.backend(policy="always")},
 }

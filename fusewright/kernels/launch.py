@@ -22,7 +22,7 @@ class Written:
 
 @dataclasses.dataclass(frozen=True)
 class Counters:
-    """Scratch memory of int32 that a launch finds at zero and leaves at zero, so that launches in a row can share it."""
+    """Scratch memory of int32 that a launch finds at zero and leaves at zero, so launches in a row can share it."""
 
     tensor: Tensor
 

@@ -171,6 +171,7 @@ class Product(Term):
 
     x: Tensor | Term  # a term runs along the depth, and so is no argument of this one
     weight: Tensor
+    is_wide: bool = False  # whether x stays in float32, whatever the weight's dtype
 
 
 class Scores(NamedTuple):
@@ -179,6 +180,7 @@ class Scores(NamedTuple):
     scale: float
     soft_cap: float | None
     replacing: float | None
+    overflows: bool
     if_blind: float
 
 
@@ -190,6 +192,7 @@ class Attended(Term):
     key: Tensor
     value: Tensor
     mask: Tensor | None
+    factors: tuple[Tensor, ...]  # scalars that multiply the scale
     scores: Scores
     arrange: Callable[[Tensor], Tensor]  # views the result as the query is viewed
 

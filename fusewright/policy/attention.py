@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from fusewright.common.sizes import count
 from fusewright.lowerings.providers import triton
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.attention import MOST_TOKENS, Attention
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal, provided_at_most
+
+_LARGE_BYTES = 16 << 20
 
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
@@ -18,6 +21,9 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
         return Refusal("in float32 the kernel has no matrix instructions to use")
     if not all(launch.is_vectorised for launch in triton.plan(call, call.chain.empty_outputs())):
         return Refusal(UNALIGNED)
+    cache = (count(stage.key.shape) + count(stage.value.shape)) * stage.key.element_size()
+    if stage.mask is None and not around.copied_bytes and around.is_one_call and cache > _LARGE_BYTES:
+        return Refusal("with no mask and no repeat to drop, the vendor's kernel reads so large a cache as fast")
     tokens = stage.query.shape[stage.tokens_axis]
     return provided_at_most(tokens, MOST_TOKENS, "query tokens", saving(call, around).microseconds)
 

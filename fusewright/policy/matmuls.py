@@ -6,22 +6,21 @@ from the measurements in docs/performance.md.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fusewright.common import private_torch
-from fusewright.common.sizes import count, hint
+from fusewright.common.sizes import Size, count, hint, may_be_within, same
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.linear import Matmul
+from fusewright.ops.stages.linear import Matmul, WideLinear
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal, provided_at_most
 
 _VECTOR_BYTES = 16
-_FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 64, 128, 32 << 20
-_MATMUL_US, _START_US = 3.3, 2.0
-_US_PER_CHANNEL = {1: 1.6e-3, 2: 2.5e-3}  # by the number of weights that a program reads side by side
+_FEW_ROWS_ALONE, _FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
 
 _UNMEASURED = "the kernel has not been timed against the vendor's matmul on this GPU"
@@ -29,21 +28,29 @@ _UNMEASURED = "the kernel has not been timed against the vendor's matmul on this
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
     x, weights = _operands(call)
-    are_floats = weights[0].is_floating_point()
-    matrices = [*weights, x] if isinstance(x, Tensor) else weights
-    if not all(
-        _has_whole_vectors(own) or (are_floats and own is not x and _has_whole_vectors(own.T)) for own in matrices
-    ):
+    are_floats, is_wide = weights[0].is_floating_point(), any(isinstance(own, WideLinear) for own in call.chain.stages)
+    may_be_transposed = are_floats and not is_wide
+    if not all(_has_whole_vectors(own) or (may_be_transposed and _has_whole_vectors(own.T)) for own in weights):
+        return Refusal(UNALIGNED)
+    if isinstance(x, Tensor) and not _has_whole_vectors(x):
         return Refusal(UNALIGNED)
     if not has_rival_timings(call.device) or not (are_floats or call.op.is_named):
         return Refusal(_UNMEASURED)
-    gain = saving(call, around).microseconds
     if not are_floats:
-        return Gain(gain)
+        return Gain(saving(call, around).microseconds)
     if weights[0].element_size() != 2:
         return Refusal("in float32 the vendor's matmul is faster")
-    most = _FEW_ROWS_IF_SMALL if sum(count(w.shape) for w in weights) * 2 <= _SMALL_BYTES else _FEW_ROWS
-    return provided_at_most(x.shape[0], most, "rows", gain, may_guard=not around.is_a_prompt)
+    if not isinstance(x, Tensor) and not (same(x.shape[0], 1) and all(map(_has_whole_vectors, weights))):
+        return Refusal("the norm would need a launch of its own, and Inductor's is as fast")
+    return _with_few_rows(x.shape[0], weights, saving(call, around).microseconds, around)
+
+
+def _with_few_rows(rows: Size, weights: Sequence[Tensor], gain: float, around: Surroundings) -> Gain | Refusal:
+    """Every site of a dynamic graph has the same guard, so that more rows cost one compilation and not several."""
+    are_small = sum(count(weight.shape) for weight in weights) * 2 <= _SMALL_BYTES
+    most = _FEW_ROWS_ALONE if len(weights) == 1 else _FEW_ROWS_IF_SMALL if are_small else _FEW_ROWS
+    is_dynamic = hint(rows) <= most and may_be_within(rows, most + 1, None)
+    return provided_at_most(rows, _FEW_ROWS if is_dynamic else most, "rows", gain, may_guard=not around.is_a_prompt)
 
 
 def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 from benchmarks.options import Options
 from benchmarks.suites.models.clocks import Clock, DeviceTime, HostTime, KernelTime, ReplayTime, TokenTime
 from benchmarks.workloads.blocks import BLOCKS
-from benchmarks.workloads.models import Task, diffusion
+from benchmarks.workloads.models import Task, decoders, diffusion, seq2seq
 from benchmarks.workloads.models.decoders import Decoder, llama_1b, qwen3_8b, qwen3_600m, qwen3_moe
 from benchmarks.workloads.models.decoding import decode_step
 from benchmarks.workloads.models.float8 import block_in_float8, gelu_to_float8
@@ -16,17 +17,19 @@ from benchmarks.workloads.models.generating import generation
 from benchmarks.workloads.models.lora import block_with_lora, linear_with_lora
 from benchmarks.workloads.models.training import block_with_backward, prefill, training_step
 
+TUNED = ("tuned", "tuned-fusewright")
+
 
 @dataclass(frozen=True)
 class Case:
     build: Callable[[Options], Task]
     effort: int  # to compile it, in layers of a decoder's forward pass; the greatest starts first
     clock: type[Clock] = KernelTime
-    extra_contender: str | None = None
+    extra_contenders: tuple[str, ...] = ()
     package: str | None = None  # an optional one that it needs
 
     def contenders(self, asked: Sequence[str]) -> list[str]:
-        return [name for name in asked if name in ("eager", "stock", "fusewright", self.extra_contender)]
+        return [name for name in asked if name in ("eager", "stock", "fusewright", *self.extra_contenders)]
 
     def clock_on(self, device: str) -> type[Clock]:
         return self.clock if device == "cuda" or self.clock.times_the_host else HostTime
@@ -40,9 +43,9 @@ class Case:
         return None
 
 
-def _decode(decoder: Decoder, batch: int, cache_length: int, effort: int) -> Case:
-    build = partial(decode_step, decoder=decoder, batch=batch, cache_length=cache_length)
-    return Case(build, effort, ReplayTime, extra_contender="tuned")
+def _decode(decoder: Decoder, batch: int, cache_length: int, effort: int, **how: Any) -> Case:
+    build = partial(decode_step, decoder=decoder, batch=batch, cache_length=cache_length, **how)
+    return Case(build, effort, ReplayTime, TUNED)
 
 
 _generation = partial(generation, decoder=qwen3_600m)
@@ -54,6 +57,18 @@ CASES: dict[str, Case] = {
     "decode-qwen3-8b-1": _decode(qwen3_8b, 1, 2048, effort=36),
     "decode-qwen3-moe-1": _decode(partial(qwen3_moe, experts_implementation="batched_mm"), 1, 256, effort=9),
     "decode-qwen3-moe-16": _decode(partial(qwen3_moe, experts_implementation="grouped_mm"), 16, 256, effort=9),
+    "decode-qwen2.5-0.5b-1": _decode(decoders.qwen2_500m, 1, 2048, effort=24),
+    "decode-gemma3-1b-1": _decode(decoders.gemma3_1b, 1, 2048, effort=40),
+    "decode-olmo2-1b-8": _decode(decoders.olmo2_1b, 8, 1024, effort=16),
+    "decode-phi3-mini-1": _decode(decoders.phi3_mini, 1, 2048, effort=30),
+    "decode-pythia-410m-4": _decode(decoders.pythia_410m, 4, 1024, effort=22),
+    "decode-gpt2-1": _decode(decoders.gpt2, 1, 1024, effort=10),
+    "decode-llama-1b-1x4": _decode(llama_1b, 1, 2048, effort=16, tokens=4),
+    "decode-llama-1b-256-full": _decode(llama_1b, 256, 512, effort=16, is_full=True),
+    "decode-olmo2-1b-16-full": _decode(decoders.olmo2_1b, 16, 2048, effort=16, is_full=True),
+    "decode-gpt2-256-full": _decode(decoders.gpt2, 256, 512, effort=10, is_full=True),
+    "seq2seq-whisper-small": Case(seq2seq.whisper_small, 15, ReplayTime),
+    "seq2seq-t5-base": Case(seq2seq.t5_base, 15, ReplayTime),
     "generate-1": Case(partial(_generation, batch=1, prompt=128), 28, TokenTime),
     "generate-16-padded": Case(partial(_generation, batch=16, prompt=1920, padded=True), 28, TokenTime),
     "generate-4": Case(partial(_generation, batch=4, prompt=512), 28, TokenTime),
@@ -64,7 +79,7 @@ CASES: dict[str, Case] = {
     "prefill-llama-1b-padded": Case(partial(prefill, decoder=llama_1b), 14, DeviceTime),
     **{f"train-{name}-block": Case(partial(block_with_backward, builder=BLOCKS[name]), 20) for name in ("flux", "wan")},
     **{
-        f"diffusion-{build.__name__}": Case(build, 12, extra_contender="always")
+        f"diffusion-{build.__name__}": Case(build, 12, extra_contenders=("always",))
         for build in (diffusion.flux, diffusion.sd3, diffusion.cosmos, diffusion.cogvideox, diffusion.wan)
     },
     **{

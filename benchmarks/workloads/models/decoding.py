@@ -1,4 +1,4 @@
-"""One step of a language model against a static cache that is half full."""
+"""One step of a language model against a static cache that is half full, unless it is said to be full."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,23 +12,41 @@ from benchmarks.workloads.models import Comparisons, Compiler, Task, compile_wit
 from benchmarks.workloads.models.decoders import Decoder, random_tokens
 from benchmarks.workloads.tensors import randn
 
+_ROOM = 16  # in a full cache, for the steps that run between two rewinds
 
-def decode_step(options: Options, decoder: Decoder, batch: int, cache_length: int) -> Task:
+
+def decode_step(
+    options: Options, decoder: Decoder, batch: int, cache_length: int, tokens: int = 1, is_full: bool = False
+) -> Task:
     model, cache_length = decoder(options), options.tokens(cache_length)
-    config, filled, token = model.config, cache_length // 2, random_tokens(model, batch, 1)
-    cache = StaticCache(config=config, max_cache_len=cache_length)
-    for index in range(config.num_hidden_layers):
-        cache.update(*randn(options, 2, batch, config.num_key_value_heads, filled, config.head_dim), index)
-    history = [(layer.keys[:, :, :filled], layer.values[:, :, :filled]) for layer in cache.layers]
+    config, filled = model.config, cache_length - _ROOM if is_full else cache_length // 2
+    token, cache = random_tokens(model, batch, tokens), StaticCache(config=config, max_cache_len=cache_length)
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    history = []
+    for index, layer in enumerate(cache.layers):
+        given = randn(options, 2, batch, heads, filled, width)
+        cache.update(*given, index)
+        history.append(given if layer.is_sliding else (layer.keys[:, :, :filled], layer.values[:, :, :filled]))
+    windows = [layer for layer in cache.layers if layer.is_sliding]
 
     def bind(compiler: Compiler) -> Callable[[], Tensor]:
-        step = compile_with(compiler, model)
-        return lambda: step(token, past_key_values=cache, use_cache=True).logits
+        compiled = compile_with(compiler, model)
+
+        def step() -> Tensor:
+            for layer in windows:  # these also count on the host, where a new count would be compiled anew
+                layer.cumulative_length_int = filled
+            return compiled(token, past_key_values=cache, use_cache=True).logits
+
+        return step
 
     def rewind() -> None:
         # A step advances a counter on the device in each layer, and so does a replay of it.
-        for layer in cache.layers:
+        for layer, given in zip(cache.layers, history, strict=True):
             layer.cumulative_length.fill_(filled)
+            if layer.is_sliding:  # once it is full, a step moves its contents
+                layer.reset()
+                layer.update(*given)
 
     def compare(logits: Tensor) -> Comparisons:
         exact_cache = DynamicCache(config=config)
@@ -39,9 +57,11 @@ def decode_step(options: Options, decoder: Decoder, batch: int, cache_length: in
 
     def least_bytes() -> int:
         rewind()
-        return _bytes_of_used_weights(model, bind(None)) + sum(keys.nbytes + values.nbytes for keys, values in history)
+        seen = sum(2 * layer.keys[:, :, :filled].nbytes for layer in cache.layers)
+        return _bytes_of_used_weights(model, bind(None)) + seen
 
-    return Task(f"{batch}, cache {cache_length}", bind, compare, rewind, least_bytes)
+    shape = f"{batch}{f' × {tokens}' * (tokens > 1)}, cache {cache_length}{', full' * is_full}"
+    return Task(shape, bind, compare, rewind, least_bytes)
 
 
 def _bytes_of_used_weights(model: Any, step: Callable[[], Tensor]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +10,19 @@ from typing import Any
 import torch
 
 from fusewright.common.errors import UnsupportedError
-from fusewright.common.sizes import Size, count, hint, same
+from fusewright.common.sizes import Size, hint, same
 from fusewright.kernels import strides, targets, tuning
 from fusewright.kernels.launch import VECTOR, Counters, Launch, Written, blocks, power_of_two_above, power_of_two_below
 from fusewright.kernels.plans.precision import precision_for
 from fusewright.kernels.terms import Attended, Write
 from fusewright.kernels.triton.attention import fusewright_attention
 
-_WIDEST = 256
-_SMALLEST, _MOST_ROWS, _MOST_KEYS = 16, 32, 128  # in a tile
-_MOST_SCANNED, _MOST_SPLITS, _JOINED_SUMS = 16, 32, 8192
-_PROGRAMS_PER_UNIT = 4
-_STAGES = 3
+_WIDEST, _USUAL_WIDTH = 256, 128
+_SMALLEST, _MOST_KEYS = 16, 128  # in a tile; the least that the matrix instructions take is also the rows of one
+_MOST_SCANNED = 16
+_WARPS_PER_UNIT = 8  # that keep the memory busy
+_JOINED_SUMS = 8192  # that the last program reads at once; each further round costs about a microsecond
+_FEW_SPLITS, _MOST_SPLITS, _LONG_SPAN = 4, 128, 1024
 
 
 def plan(writes: Sequence[Write], table: str) -> list[Launch]:
@@ -54,9 +56,9 @@ class _Attention:
     def launch(self, table: str) -> Launch:
         term, device, length = self._term, self._out.device, self._term.key.shape[-2]
         lanes = tuple(max(power_of_two_above(width), _SMALLEST) for width in self._widths)
-        held = min(power_of_two_above(hint(self._tokens * self._group)), _MOST_ROWS)
+        held = min(power_of_two_above(hint(self._tokens * self._group)), _SMALLEST)
         tiles = math.prod(self._batch) * blocks(self._tokens * self._group, held)
-        keys, warps, stages, splits = self._tiling(table, tiles, lanes)
+        keys, warps, stages, splits = self._tiling(table, tiles, lanes, held)
 
         scanned = min(power_of_two_above(blocks(hint(length), keys * hint(splits))), _MOST_SCANNED)
         scanned = scanned if isinstance(length + splits, int) else _MOST_SCANNED
@@ -66,6 +68,8 @@ class _Attention:
         arguments: dict[str, Any] = {"mask": ()} | self._operands
         arguments |= {
             "out": (Written(self._out), *self._operands["out"][1:]),
+            "factors": term.factors,
+            "ON_DEVICE": tuple(factor.device == device for factor in term.factors),
             "scratch": () if same(splits, 1) else self._scratch(tiles, splits, held, lanes[1]),
             "size1": self._batch[1],
             "size2": self._batch[2],
@@ -74,7 +78,7 @@ class _Attention:
             "length": length,
             "splits": splits,
             "SCORES": tuple(term.scores),
-            "TILE": (held, max(held, _SMALLEST), keys, scanned, joined, *self._mask_rows(held)),
+            "TILE": (held, _SMALLEST, keys, scanned, joined, *self._mask_rows(held)),
             "WIDTHS": self._widths,
             "LANES": lanes,
             "ALIGN": align,
@@ -83,15 +87,19 @@ class _Attention:
         is_vectorised = align == VECTOR and all(same(operand[4], 1) for operand in streamed[1:])
         return Launch(fusewright_attention, tiles * splits, warps, arguments, is_vectorised, {"num_stages": stages})
 
-    def _tiling(self, table: str, tiles: Size, lanes: Sequence[int]) -> tuple[int, int, int, Size]:
+    def _tiling(self, table: str, tiles: Size, lanes: Sequence[int], held: int) -> tuple[int, int, int, Size]:
         """Keys in a block, warps, pipeline stages, and the programs that share a key head."""
-        key = self._term.key
-        tile = tuning.tile(table, key.device, count(self._batch))
-        per_key, room = sum(lanes) * key.element_size(), targets.target_of(key.device).family.shared_bytes // 2
-        keys = max(min(tile.elements // max(lanes), power_of_two_below(room // per_key), _MOST_KEYS), _SMALLEST)
-        stages = max(min(_STAGES, room // (keys * per_key)), 1)
-        wanted = _PROGRAMS_PER_UNIT * targets.compute_units(key.device) // torch.sym_max(tiles, 1)
-        splits = torch.sym_min(torch.sym_min(wanted, blocks(key.shape[-2], keys)), _MOST_SPLITS)
+        key, length = self._term.key, self._term.key.shape[-2]
+        tile, units = tuning.tile(table, key.device, hint(tiles)), targets.compute_units(key.device)
+        is_crowded = hint(tiles) > units  # or else latency decides, and a block of narrow heads has no more keys
+        per_key, room = sum(lanes) * key.element_size(), targets.target_of(key.device).family.shared_bytes * 2 // 3
+        keys = tile.elements // (max(lanes) if is_crowded else _USUAL_WIDTH)
+        keys = max(min(keys, power_of_two_below(room // (2 * per_key)), _MOST_KEYS), _SMALLEST)
+        stages = 2 if hint(tiles) > _WARPS_PER_UNIT * units or room < 2 * keys * per_key else 3
+
+        to_fill = max(_WARPS_PER_UNIT // tile.num_warps, 1) * units // torch.sym_max(tiles, 1)
+        worth_joining = torch.sym_max(max(_JOINED_SUMS // (held * lanes[1]), _FEW_SPLITS), length // _LONG_SPAN)
+        splits = functools.reduce(torch.sym_min, (to_fill, worth_joining, blocks(length, keys), _MOST_SPLITS))
         return keys, tile.num_warps, stages, torch.sym_max(splits, 1)
 
     def _scratch(self, tiles: Size, splits: Size, held: int, lanes: int) -> tuple[Any, ...]:

@@ -16,18 +16,20 @@ from fusewright.common.sizes import Size, hint, may_be_within, same
 from fusewright.kernels import strides, targets, terms, tuning
 from fusewright.kernels.launch import Constant, Counters, Launch, Written, blocks
 from fusewright.kernels.plans import rows as row_plans
-from fusewright.kernels.plans.matmul_inputs import Prologue, as_matrix, read
+from fusewright.kernels.plans.matmul_inputs import as_matrix, prologue, read
 from fusewright.kernels.plans.precision import precision_for
 from fusewright.kernels.source import pure_function
 from fusewright.kernels.terms import Load, Product, Term, Write
 from fusewright.kernels.triton.matmul import fusewright_matmul
-from fusewright.kernels.tuning.few_rows import Division, divided
+from fusewright.kernels.tuning import few_rows
+from fusewright.kernels.tuning.few_rows import Division
 from fusewright.kernels.tuning.matmul import MatmulTile, Problem
 
 MOST_LAYERS = 4  # in one launch
 
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
-_SWEPT = 8192  # elements at a time, for a prologue's means
+_DEEPEST = 32768  # for one row, whose loop is unrolled
+_MOST_SPLIT_ROWS = 128  # scratch memory grows with them
 
 
 class _Layer:
@@ -72,6 +74,13 @@ class _Siblings:
         self._shape = [*layers[0].write.out.shape[:-1], self._depth]
         self._rows = math.prod(self._shape[:-1])
         self._side_by_side = max(len(layer.products) for layer in layers)
+        self._is_transposed = not same(self._weight.stride(1), 1)
+        is_wide = any(product.is_wide for layer in layers for product in layer.products)
+        self._dtype_of_x = torch.float32 if is_wide else self._weight.dtype
+        can_stream = same(self._rows, 1) and self._weight.is_floating_point() and 0 < self._depth <= _DEEPEST
+        if is_wide and not can_stream:
+            raise UnsupportedError(f"the kernel multiplies in float32 only one row of up to {_DEEPEST} channels")
+        self._is_one_row = is_wide or (can_stream and not self._is_transposed)
         targets.check_matmul(self._device)
 
     def launches(self, table: str) -> Iterator[Launch]:
@@ -80,43 +89,39 @@ class _Siblings:
         A tile for 16 rows is many times too slow for 8192, and a dynamic length must not recompile.
         """
         x, each = self._layers[0].x, [layer.arguments() for layer in self._layers]
+        inputs = prologue(x, self._shape, self._device) if isinstance(x, Term) and self._is_one_row else None
+        if inputs is None:
+            if isinstance(x, Term):  # computing it in each program of a taller tile is slower than a launch
+                computed, x = x, self._weight.new_empty(self._shape, dtype=self._dtype_of_x)
+                yield from row_plans.plan([Write(computed, x)], "adaln")
+            inputs = {"x": as_matrix(x, self._shape), "PROLOGUE": ()}
+        shared: dict[str, Any] = {name: tuple(layer[name] for layer in each) for name in each[0]} | inputs
+        shared |= {
+            "rows": self._rows,
+            "DEPTH": self._depth,
+            "PRECISION": precision_for(self._weight.dtype, self._device),
+        }
+
         tables = tuning.tables_for(table, self._device, (sum(layer.columns for layer in self._layers), self._depth))
         bands = [(low, high, tile) for low, high, tile in _bands(tables) if may_be_within(self._rows, low, high)]
-        divisions = [self._divided(*band) for band in bands]
-        prologue = self._prologue(x) if all(division.has_prologue for division in divisions) else None
-        if isinstance(x, Term) and prologue is None:
-            computed, x = x, self._weight.new_empty(self._shape)
-            yield from row_plans.plan([Write(computed, x)], "adaln")
-
-        shared: dict[str, Any] = {name: tuple(layer[name] for layer in each) for name in each[0]}
-        shared |= {"rows": self._rows, "DEPTH": self._depth, "PROLOGUE": ()}
-        shared |= {"PRECISION": precision_for(self._weight.dtype, self._device)}
-        for (low, high, _), (tile, splits, _) in zip(bands, divisions, strict=True):
+        for low, high, given in bands:
+            tile, splits = self._divided(low, high, given)
             across = sum(blocks(layer.columns, tile.block_size_n) for layer in self._layers)
             tiles = blocks(self._rows, tile.block_size_m) * across * _one_if_within(self._rows, low, high)
-            arguments = shared | self._tiling(tile, splits, tiles)
-            arguments |= (
-                prologue.arguments(_SWEPT // tile.block_size_m) if prologue else {"x": as_matrix(x, self._shape)}
-            )
-            how: dict[str, Any] = {"options": _options(tile, self._device), "is_optional": len(bands) > 1}
-            yield Launch(fusewright_matmul, tiles * splits, tile.num_warps, arguments, **how)
-
-    def _prologue(self, x: Tensor | Term) -> Prologue | None:
-        try:
-            return Prologue(x, self._shape, self._device) if isinstance(x, Term) else None
-        except UnsupportedError:  # the row skeleton serves more
-            return None
+            arguments, options = shared | self._tiling(tile, splits, tiles), _options(tile, self._device)
+            yield Launch(fusewright_matmul, tiles * splits, tile.num_warps, arguments, True, options, len(bands) > 1)
 
     def _divided(self, low: int, high: int | None, given: MatmulTile) -> Division:
-        weight, device = self._weight, self._device
+        weight, family = self._weight, targets.target_of(self._device).family
         typical = min(max(hint(self._rows), low), high or sys.maxsize)
         itemsizes = weight.element_size(), max(layer.write.out.element_size() for layer in self._layers)
-        columns = sum(layer.columns for layer in self._layers)
-        problem = Problem(typical, columns, self._depth, *itemsizes, self._side_by_side, not same(weight.stride(1), 1))
-        card = targets.compute_units(device), targets.target_of(device).family
-        if not weight.is_floating_point() or (high is None and not same(self._rows, typical)):
-            return Division(given.fitted(problem, *card))
-        return divided(problem, given, *card, is_one_row=same(self._rows, 1))
+        columns, units = sum(layer.columns for layer in self._layers), targets.compute_units(self._device)
+        problem = Problem(typical, columns, self._depth, *itemsizes, self._side_by_side, self._is_transposed)
+        if self._is_one_row:
+            return few_rows.for_one_row(problem, family)
+        if weight.is_floating_point() and (high or not may_be_within(self._rows, _MOST_SPLIT_ROWS + 1, None)):
+            return few_rows.for_a_few_rows(problem, given, units, family)
+        return Division(given.fitted(problem, units, family))
 
     def _tiling(self, tile: MatmulTile, splits: int, tiles: Size) -> dict[str, Any]:
         is_grouped = len(self._layers) == 1 and not self._weight.is_floating_point()  # the others are for few rows

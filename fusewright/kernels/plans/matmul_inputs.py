@@ -11,28 +11,20 @@ from torch import Tensor
 from fusewright.common.errors import UnsupportedError
 from fusewright.common.sizes import Size, same
 from fusewright.kernels import strides, terms
-from fusewright.kernels.launch import power_of_two_above
 from fusewright.kernels.source import pure_function
 from fusewright.kernels.terms import Load, Mean, Term
 
 
-class Prologue:
-    """Computes x in each program. It serves pointwise work and means along a row."""
-
-    def __init__(self, x: Term, shape: Sequence[Size], device: torch.device) -> None:
-        everything = terms.in_order([x])
-        self._x, self._depth = x, shape[-1]
-        self._loads = [term for term in everything if isinstance(term, Load)]
-        self._means = [term for term in everything if isinstance(term, Mean)]
-        if not all(term.code or isinstance(term, Load | Mean) for term in everything):
-            raise UnsupportedError("only pointwise work and means can come before a matmul")
-        self._operands, self._reads = read(self._loads, shape, device)
-
-    def arguments(self, swept: int) -> dict[str, Any]:
-        parameters = {"values": self._loads, "known": self._means}
-        means = tuple(pure_function(mean.args[0], parameters) for mean in self._means)
-        swept = min(swept, power_of_two_above(strides.constant(self._depth)))
-        return {"x": self._operands, "PROLOGUE": (self._reads, means, pure_function(self._x, parameters), swept)}
+def prologue(x: Term, shape: Sequence[Size], device: torch.device) -> dict[str, Any] | None:
+    """The arguments with which each program computes the one row of x, if it is only pointwise work and means."""
+    everything = terms.in_order([x])
+    if not all(term.code or isinstance(term, Load | Mean) for term in everything):
+        return None
+    loads, means = terms.of_kind(Load, [x]), terms.of_kind(Mean, [x])
+    parameters = {"values": loads, "known": means}
+    operands, reads = read(loads, shape, device)
+    summands = tuple(pure_function(mean.args[0], parameters) for mean in means)
+    return {"x": operands, "PROLOGUE": (reads, summands, pure_function(x, parameters))}
 
 
 def read(loads: Sequence[Load], shape: Sequence[Size], device: torch.device) -> tuple[Any, Any]:

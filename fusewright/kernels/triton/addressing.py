@@ -87,3 +87,11 @@ def store_block(operand, at, lanes, mask, values, ALIGN: tl.constexpr):
 @triton.jit
 def store_per_row(operand, at, valid, values):
     tl.store(row_start(operand, at, 1), values, mask=valid)
+
+
+@triton.jit
+def load_scalars(scalars, ON_DEVICE):
+    values = ()
+    for place in tl.static_range(len(scalars)):
+        values += (tl.cast(tl.load(scalars[place]) if ON_DEVICE[place] else scalars[place], tl.float32),)
+    return values

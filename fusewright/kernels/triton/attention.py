@@ -1,9 +1,9 @@
 """The attention skeleton: a few queries against a long run of keys and values, which are read once, where they lie.
 
-A *row* is one token of one query head. A program holds the rows that share a key head, and takes every `splits`-th block
-of keys, so the visible blocks are spread evenly wherever they are. A *span* is its first row, the row
-after its last, and the heads in a group. A *state* is each row's largest score so far, the sum
-of its weights and the sum of its weighted values.
+A *row* is one token of one query head. A program holds rows that share a key head, and takes every `splits`-th block of
+keys, so the visible blocks are spread evenly wherever they are. A *span* is its first row, the row after its last, and
+the heads in a group. A *state* is each row's largest score so far, the sum of its weights and that of its weighted
+values.
 
 An operand is a pointer, three strides for the batch, and one each for the lanes, the group of heads and the tokens.
 """
@@ -11,27 +11,31 @@ An operand is a pointer, three strides for the batch, and one each for the lanes
 import triton
 import triton.language as tl
 
-from fusewright.kernels.triton.addressing import bound, coordinates, row_start
+from fusewright.kernels.triton.addressing import bound, coordinates, load_scalars, row_start
 from fusewright.kernels.triton.arrivals import arrives_last, load_part_of_another
 from fusewright.kernels.triton.functions import tanh
 
 # The places in the tuple `SCORES`, which holds the options of the stage.
-SCALE, SOFT_CAP, REPLACING, IF_BLIND = map(tl.constexpr, range(4))
+SCALE, SOFT_CAP, REPLACING, OVERFLOWS, IF_BLIND = map(tl.constexpr, range(5))
 # The places in the tuple `TILE`: rows that a program holds and that it pads them to, keys in a block, blocks whose mask
 # is scanned at once, splits that are joined at once, and the rows of the mask that may differ, with their distance.
 HELD, ROWS, KEYS, SCANNED, JOINED, MASK_ROWS, MASK_STEP = map(tl.constexpr, range(7))
 
 _HIDDEN = tl.constexpr(-65504.0)  # float16's least value; models and cuDNN write it, or less, for minus infinity
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 # fmt: off
 @triton.jit
 def fusewright_attention(
-    query, key, value, mask, out, scratch, size1, size2, group, tokens, length, splits,
-    SCORES, TILE, WIDTHS, LANES, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    query, key, value, mask, factors, out, scratch, size1, size2, group, tokens, length, splits,
+    SCORES, ON_DEVICE, TILE, WIDTHS, LANES, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
 ):
     # fmt: on
-    """`WIDTHS` are those of a key and a value, and `LANES` the powers of two that hold them."""
+    """`WIDTHS` are those of a key and a value, and `LANES` the powers of two that hold them.
+
+    `factors` may hold a scalar that multiplies the scale.
+    """
     tile, split, rows = tl.program_id(0) // splits, tl.program_id(0) % splits, tokens * group
     down = (rows + TILE[HELD] - 1) // TILE[HELD]
     at, first = coordinates(tile // down, size1, size2), tile % down * TILE[HELD]
@@ -40,7 +44,8 @@ def fusewright_attention(
     row = first + tl.arange(0, TILE[ROWS])[:, None]
     lanes = tl.arange(0, LANES[0])[None, :]
     where = _row(query, at, row, group, ALIGN) + lanes.to(tl.int64) * query[4]
-    given = tl.load(where, mask=(row < span[1]) & (lanes < WIDTHS[0]), other=0.0), key, value, mask, at, span, length
+    queries = tl.load(where, mask=(row < span[1]) & (lanes < WIDTHS[0]), other=0.0)
+    given = queries, key, value, mask, at, span, length, load_scalars(factors, ON_DEVICE)
     state = _attended(given, split, splits, _HIDDEN, SCORES, TILE, WIDTHS, LANES, ALIGN, PRECISION)
 
     if len(scratch) == 0:
@@ -61,7 +66,7 @@ def _attended(
 ):
     # fmt: on
     """The state after a split's blocks. It loads none in which the whole mask is `HIDDEN` or less."""
-    queries, key, value, mask, at, span, length = given
+    queries, key, value, mask, at, span, length, factors = given
     top, total, sums = _empty_state(TILE[ROWS], LANES[1])
     blocks = ((length + TILE[KEYS] - 1) // TILE[KEYS] - split + splits - 1) // splits
     scanned = 0
@@ -69,8 +74,8 @@ def _attended(
         shown, low, high = 0, 0, blocks
         if len(mask) != 0:
             places = scanned + tl.arange(0, TILE[SCANNED])[:, None]
-            keys = (places * splits + split) * TILE[KEYS] + tl.arange(0, TILE[KEYS])[None, :]
-            shown = _shown_blocks(mask, at, span, keys, length, HIDDEN, TILE)
+            lines = (places * splits + split) * TILE[KEYS] + tl.arange(0, TILE[KEYS])[None, :]
+            shown = _shown_blocks(mask, at, span, lines, length, HIDDEN, TILE)
             low, high = _bit_length(shown & -shown) - (shown != 0), _bit_length(shown)
         for place in tl.range(bound(low), bound(high), num_stages=None if HIDDEN == _HIDDEN else 1):
             keys = ((scanned + place) * splits + split) * TILE[KEYS] + tl.arange(0, TILE[KEYS])
@@ -80,6 +85,7 @@ def _attended(
             own_keys = _load_block(key, at, keys, is_read, WIDTHS[0], LANES[0], ALIGN)
             own_values = _load_block(value, at, keys, is_read, WIDTHS[1], LANES[1], ALIGN)
             scores = _product(queries, own_keys.T, None, PRECISION) * SCORES[SCALE]
+            scores = scores if len(factors) == 0 else scores * factors[0]
             scores = _masked(scores, mask, at, span, keys[None, :], length, SCORES, TILE)
 
             top, shift, factor = _raised(top, tl.max(scores, 1))
@@ -93,7 +99,7 @@ def _attended(
 @triton.jit
 def _finish(state, out, given, SCORES, TILE, WIDTHS, LANES, ALIGN: tl.constexpr, PRECISION: tl.constexpr):
     """A finite mask only lowers a score. So if a row has seen none far above it, the skipped blocks count after all."""
-    _, _, _, mask, at, span, _ = given
+    _, _, _, mask, at, span, _, _ = given
     is_dim = False
     if len(mask) != 0:
         is_own = span[0] + tl.arange(0, state[0].shape[0]) < span[1]
@@ -133,6 +139,8 @@ def _masked(scores, mask, at, span, keys, length, SCORES, TILE):
         if TILE[MASK_ROWS] > 1:
             row = tl.minimum(row + tl.arange(0, TILE[ROWS])[:, None], span[1] - 1)
         bias = _load_mask(mask, at, row, span[2], keys, length)
+        if SCORES[OVERFLOWS]:
+            bias = tl.where(bias * _LOG2_E == float("-inf"), float("-inf"), bias)
         scores += bias
         if SCORES[REPLACING] is not None:
             scores = tl.where(bias == SCORES[REPLACING], bias, scores)

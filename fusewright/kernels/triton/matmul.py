@@ -1,7 +1,7 @@
 """The matmul skeleton: products of x `[rows, depth]` with weights `[columns, depth]`, and any pointwise work on them.
 
 A layer is one output, with the weights that a program reads side by side for it. Its slot, `EPILOGUES`, is a function
-of their `sums` and of the `values` of its other operands. The `PROLOGUE` may compute x, as a norm does.
+of their `sums` and of the `values` of its other operands. For one row, a `PROLOGUE` may compute x, as a norm does.
 """
 
 import triton
@@ -13,6 +13,7 @@ from fusewright.kernels.triton.matmul_operands import load_inputs, load_tile, lo
 
 # Hopper's fast matrix instruction takes 64 rows on its left. With fewer, the weights go there, and sums are transposed.
 _LEFT_ROWS = tl.constexpr(64)
+_AHEAD = tl.constexpr(8)  # blocks of weights that a program of one row asks for before it does anything else
 
 
 # fmt: off
@@ -48,9 +49,9 @@ def fusewright_matmul(
             if GROUP_M is None:  # a small tile's operands wait for memory while its weights do
                 values = load_values(operands[layer], READS[layer], *tile)
             if BLOCK_M == 1:
-                sums = _sums_of_one_row(given, PROLOGUE, DEPTH, SPAN, BLOCK_K, IS_WHOLE)
+                sums = _sums_of_one_row(given, PROLOGUE, DEPTH, BLOCK_K, IS_WHOLE)
             else:
-                sums = _sums(given, PROLOGUE, DEPTH, SPAN, BLOCK_K, IS_WHOLE, PRECISION)
+                sums = _sums(given, DEPTH, SPAN, BLOCK_K, IS_WHOLE, PRECISION)
             if GROUP_M is not None:
                 values = load_values(operands[layer], READS[layer], *tile)
 
@@ -67,21 +68,19 @@ def fusewright_matmul(
 # fmt: off
 @triton.jit
 def _sums(
-    given, PROLOGUE, DEPTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr,
+    given, DEPTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     # fmt: on
     x, weights, row, rows, column, columns, first = given
     M: tl.constexpr = row.shape[0]
     N: tl.constexpr = column.shape[0]
-    NARROW: tl.constexpr = weights[0][0].dtype.element_ty
-    zeros = tl.zeros((N, M) if M < _LEFT_ROWS else (M, N), tl.int32 if tl.int8 == NARROW else tl.float32)
-    totals, known = (), row_means(x, PROLOGUE, row, rows, DEPTH)
+    zeros = tl.zeros((N, M) if M < _LEFT_ROWS else (M, N), tl.int32 if x[0].dtype.element_ty == tl.int8 else tl.float32)
+    totals = ()
     for _ in tl.static_range(len(weights)):
         totals += (zeros,)
     for start in range(0, SPAN, BLOCK_K):
-        inputs = load_inputs(x, PROLOGUE, known, row, rows, first, start, DEPTH, BLOCK_K, IS_WHOLE).to(NARROW)
-        tiles, added = (), ()
+        inputs, tiles, added = load_tile(x, row, rows, first, start, DEPTH, BLOCK_K, IS_WHOLE), (), ()
         for place in tl.static_range(len(weights)):
             tiles += (load_tile(weights[place], column, columns, first, start, DEPTH, BLOCK_K, IS_WHOLE),)
         for place in tl.static_range(len(weights)):
@@ -104,31 +103,37 @@ def _accumulate(total, inputs, weights, PRECISION: tl.constexpr):
     return total
 
 
-# fmt: off
 @triton.jit
-def _sums_of_one_row(
-    given, PROLOGUE, DEPTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr
-):
-    # fmt: on
+def _sums_of_one_row(given, PROLOGUE, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr):
     """With no matrix instruction, a program can take a few columns, and its weights go straight to registers."""
-    x, weights, row, rows, column, columns, first = given
-    totals = ()
+    x, weights, row, _, column, _, _ = given
+    STEPS: tl.constexpr = (DEPTH + BLOCK_K - 1) // BLOCK_K
+    tiles, totals, sums = (), (), ()
+    for step in tl.static_range(STEPS if STEPS < _AHEAD else _AHEAD):
+        tiles += (_streamed(given, step * BLOCK_K, DEPTH, BLOCK_K, IS_WHOLE),)
+    known = row_means(x, PROLOGUE, row, DEPTH, BLOCK_K)
     for _ in tl.static_range(len(weights)):
         totals += (tl.zeros((column.shape[0], BLOCK_K), tl.float32),)
-    for start in tl.static_range(0, SPAN, BLOCK_K):
-        tiles, added = (), ()
+    for step in tl.static_range(STEPS):
+        inputs, added = load_inputs(x, PROLOGUE, known, row, step * BLOCK_K, DEPTH, BLOCK_K, IS_WHOLE), ()
         for place in tl.static_range(len(weights)):
-            tiles += (load_tile(weights[place], column, columns, first, start, DEPTH, BLOCK_K, IS_WHOLE, True),)
-        if start == 0:  # while the first weights are on their way
-            known = row_means(x, PROLOGUE, row, rows, DEPTH)
-        inputs = load_inputs(x, PROLOGUE, known, row, rows, first, start, DEPTH, BLOCK_K, IS_WHOLE).to(tl.float32)
-        for place in tl.static_range(len(weights)):
-            added += (totals[place] + tiles[place].to(tl.float32) * inputs,)
+            added += (totals[place] + tiles[step][place].to(tl.float32) * inputs,)
         totals = added
-    sums = ()
+        if step + _AHEAD < STEPS:
+            tiles += (_streamed(given, (step + _AHEAD) * BLOCK_K, DEPTH, BLOCK_K, IS_WHOLE),)
     for place in tl.static_range(len(weights)):
         sums += (tl.sum(totals[place], 1)[None, :],)
     return sums
+
+
+@triton.jit
+def _streamed(given, start, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, IS_WHOLE: tl.constexpr):
+    """A block of each weight, which is read once and so should push nothing else out of the cache."""
+    _, weights, _, _, column, columns, _ = given
+    tiles = ()
+    for place in tl.static_range(len(weights)):
+        tiles += (load_tile(weights[place], column, columns, 0, start, DEPTH, BLOCK_K, IS_WHOLE, True),)
+    return tiles
 
 
 @triton.jit

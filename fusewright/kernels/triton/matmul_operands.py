@@ -1,14 +1,14 @@
 """Loads what a matmul reads. A matrix is a pointer and two strides.
 
-`x` is a matrix, or else the operands of a prologue, which computes it. A `PROLOGUE` holds how those are read, the functions
-whose means along a row it needs, the function for the result, and how many lanes a mean takes at a time. The functions
-take the operands' `values`, and the means that are `known` so far.
+`x` is a matrix, or else the operands of a prologue, which computes its one row. A `PROLOGUE` holds how those are read,
+the functions whose means along the row it needs, and the function for the result. The functions take the operands'
+`values`, and the means that are `known` so far.
 """
 
 import triton
 import triton.language as tl
 
-_READS, _MEANS, _RESULT, _SWEPT = map(tl.constexpr, range(4))
+_READS, _MEANS, _RESULT = map(tl.constexpr, range(3))
 
 
 # fmt: off
@@ -18,7 +18,7 @@ def load_tile(
     DEPTH: tl.constexpr, BLOCK: tl.constexpr, IS_WHOLE: tl.constexpr, IS_READ_ONCE: tl.constexpr = False,
 ):
     # fmt: on
-    """From `first + start` along the depth. Only `start` changes in a loop, so the rest of the address stays outside."""
+    """From `first + start` along the depth. Only `start` changes in a loop, so the rest is computed outside."""
     lanes = tl.arange(0, BLOCK)[None, :]
     mask = row < rows
     if not IS_WHOLE:
@@ -29,30 +29,30 @@ def load_tile(
 
 
 @triton.jit
-def row_means(x, PROLOGUE, row, rows, DEPTH: tl.constexpr):
+def row_means(x, PROLOGUE, row, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     known = ()
     for place in tl.static_range(0 if len(PROLOGUE) == 0 else len(PROLOGUE[_MEANS])):
-        total = tl.zeros((row.shape[0], PROLOGUE[_SWEPT]), tl.float32)
-        for start in tl.static_range(0, DEPTH, PROLOGUE[_SWEPT]):
-            lanes = start + tl.arange(0, PROLOGUE[_SWEPT])[None, :]
-            values = load_values(x, PROLOGUE[_READS], row, rows, lanes, DEPTH)
-            total += tl.where(lanes < DEPTH, PROLOGUE[_MEANS][place](values, known), 0.0)
+        total = tl.zeros((1, BLOCK), tl.float32)
+        for start in tl.static_range(0, DEPTH, BLOCK):
+            total += _computed(PROLOGUE[_MEANS][place], x, PROLOGUE[_READS], known, row, start, DEPTH, BLOCK)
         known += (tl.sum(total, 1, keep_dims=True) / DEPTH,)
     return known
 
 
-# fmt: off
 @triton.jit
-def load_inputs(
-    x, PROLOGUE, known, row, rows, first, start, DEPTH: tl.constexpr, BLOCK: tl.constexpr, IS_WHOLE: tl.constexpr
-):
-    # fmt: on
+def load_inputs(x, PROLOGUE, known, row, start, DEPTH: tl.constexpr, BLOCK: tl.constexpr, IS_WHOLE: tl.constexpr):
+    """A block of the only row of x."""
     if len(PROLOGUE) == 0:
-        return load_tile(x, row, rows, first, start, DEPTH, BLOCK, IS_WHOLE)
+        return load_tile(x, row, 1, 0, start, DEPTH, BLOCK, IS_WHOLE).to(tl.float32)
     else:
-        lanes = first + start + tl.arange(0, BLOCK)[None, :]
-        result = PROLOGUE[_RESULT](load_values(x, PROLOGUE[_READS], row, rows, lanes, DEPTH), known)
-        return tl.where((row < rows) & (lanes < DEPTH), result, 0.0)  # a function of 0 need not be 0
+        return _computed(PROLOGUE[_RESULT], x, PROLOGUE[_READS], known, row, start, DEPTH, BLOCK)
+
+
+@triton.jit
+def _computed(FUNCTION: tl.constexpr, x, READS, known, row, start, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+    lanes = start + tl.arange(0, BLOCK)[None, :]
+    result = FUNCTION(load_values(x, READS, row, 1, lanes, DEPTH), known)
+    return tl.where(lanes < DEPTH, result, 0.0)  # a function of 0 need not be 0
 
 
 @triton.jit

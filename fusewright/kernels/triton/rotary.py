@@ -14,7 +14,7 @@ A slot is a function of `values` and `known`. `values` holds a tile of each oper
 import triton
 import triton.language as tl
 
-from fusewright.kernels.triton.addressing import coordinates, picked, row_start, slot_offset
+from fusewright.kernels.triton.addressing import coordinates, load_scalars, picked, row_start, slot_offset
 from fusewright.kernels.triton.pairs import OFFSET, PAIRS, ROTARY, WIDTH, load_pairs, load_table, store_pairs
 
 
@@ -53,7 +53,7 @@ def fusewright_rotary(
                 sin = load_table(sin, tables[1][4], valid[tile], HEAD, FIRST, TABLE_LAYOUTS[1], INTERLEAVED_OUT)
                 turns += ((cos, (sin[0] * -1.0, sin[1] * -1.0) if INVERSE else sin),)  # -x would be 0 - x
             values = _with_operands(values, operands[side][1], READS[side][1], at, valid, HEAD, INTERLEAVED, ALIGN)
-            given = _scalars(scalars[side], ON_DEVICE[side])
+            given = load_scalars(scalars[side], ON_DEVICE[side])
             for _ in tl.static_range(TILES[side]):
                 known += (given,)
             for tile in tl.static_range(0 if len(slots[side]) == 0 else TILES[side]):
@@ -88,14 +88,6 @@ def _with_operands(values, operands, READS, at, valid, HEAD, INTERLEAVED: tl.con
                 a, b = load_pairs(row, operands[place][4], valid[tile], HEAD, INTERLEAVED)
             extended += ((values[tile][0] + (a,), values[tile][1] + (b,)),)
         values = extended
-    return values
-
-
-@triton.jit
-def _scalars(scalars, ON_DEVICE):
-    values = ()
-    for place in tl.static_range(len(scalars)):
-        values += (tl.cast(tl.load(scalars[place]) if ON_DEVICE[place] else scalars[place], tl.float32),)
     return values
 
 

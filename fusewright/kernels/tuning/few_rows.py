@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
-from fusewright.kernels.launch import power_of_two_above
+from fusewright.kernels.launch import VECTOR, blocks, power_of_two_above
 from fusewright.kernels.targets import Family
 from fusewright.kernels.tuning.matmul import MatmulTile, Problem
+
+_WARPS = 4
+_LEAST_ELEMENTS, _MANY_PROGRAMS = 4096, 2048  # so many programs, each with less work, wait to be started
+_ACROSS_TRANSPOSED = 16  # columns that fill a sector of memory
+_SHALLOWEST_TO_SPLIT, _SHALLOWEST_SPAN, _MOST_SPLITS = 2048, 512, 8  # joining takes as long as 1024 more of depth
 
 
 class Division(NamedTuple):
     tile: MatmulTile
     splits: int = 1  # of the depth
-    has_prologue: bool = False  # whether each program computes x, or else a launch before them does
 
 
-def divided(problem: Problem, given: MatmulTile, units: int, family: Family, is_one_row: bool) -> Division:
-    if is_one_row:
-        return Division(MatmulTile(1, 4, min(1024, power_of_two_above(problem.depth)), num_stages=1), 1, True)
-    return Division(given.fitted(problem, units, family), 2, True)
+def for_one_row(problem: Problem, family: Family) -> Division:
+    """A program streams two rows of weights, and each thread loads one vector of each at a time."""
+    block = min(_WARPS * family.warp_size * VECTOR, power_of_two_above(problem.depth))
+    if problem.is_transposed:
+        return Division(MatmulTile(1, _ACROSS_TRANSPOSED, block, num_warps=_WARPS, num_stages=1))
+    across = max(2 // problem.weights, 1)
+    while across * problem.weights * problem.depth < _LEAST_ELEMENTS and problem.programs(1, across) > _MANY_PROGRAMS:
+        across *= 2
+    return Division(MatmulTile(1, across, block, num_warps=_WARPS, num_stages=1))
+
+
+def for_a_few_rows(problem: Problem, given: MatmulTile, units: int, family: Family) -> Division:
+    """A deep weight with too few columns to give each compute unit a program is split along its depth."""
+    whole = dataclasses.replace(given, is_for_one_shape=True).fitted(problem, units, family)
+    idle = units // max(problem.programs(whole.block_size_m, whole.block_size_n), 1)
+    splits = min(idle, problem.depth // _SHALLOWEST_SPAN, _MOST_SPLITS)
+    if splits < 2 or problem.depth < _SHALLOWEST_TO_SPLIT:
+        return Division(given.fitted(problem, units, family))
+    steps = blocks(problem.depth, whole.block_size_k)
+    return Division(whole, blocks(steps, blocks(steps, splits)))  # so that no split is empty

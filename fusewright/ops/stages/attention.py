@@ -24,7 +24,7 @@ class Attention(Stage):
     """
 
     activations = ("query", "key", "value")
-    raw = (*activations, "mask")
+    raw = (*activations, "mask", "dynamic_scale")
     skeletons = (ATTENTION,)
 
     query: Operand
@@ -34,29 +34,34 @@ class Attention(Stage):
     scale: float | None = None
     soft_cap: float | None = None  # the scaled scores pass through `soft_cap * tanh(score / soft_cap)`
     replacing: float | None = None  # where the mask has this value it replaces the score, as `masked_fill` does
+    overflows: bool = False  # whether a mask whose product with log2(e) overflows is minus infinity, as on a GPU
     is_safe: bool = True  # whether a query that sees nothing gives 0, or else NaN
     tokens_axis: int = -2  # counted from the last
+    dynamic_scale: Operand | None = None  # a scalar that multiplies the scale, and may be on the host
 
-    def compute(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        rank, (scale, cap, replacing, if_blind) = query.ndim, self._scores(query)
+    def compute(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dynamic_scale: Any) -> Tensor:
+        rank, (scale, cap, replacing, overflows, if_blind) = query.ndim, self._scores(query)
         query, key, value, mask = map(self._arrangement(query, key), (query, key, value, mask))
         with without_autocast(query.device.type):
             scores = query.to(wide := working_dtype(query)) @ key.to(wide).mT * scale
+            scores = scores if dynamic_scale is None else scores * dynamic_scale
             scores = scores if cap is None else (scores / cap).tanh() * cap
             if mask is not None:
                 bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask.to(wide)
+                bias = bias.masked_fill(bias * math.log2(math.e) == -math.inf, -math.inf) if overflows else bias
                 scores = scores + bias if replacing is None else torch.where(bias == replacing, bias, scores + bias)
             is_blind = (scores == -math.inf).all(-1, keepdim=True)
             result = scores.masked_fill(is_blind, 0).softmax(-1) @ value.to(wide)
         result = result.masked_fill(is_blind, if_blind)
         return (result.flatten(-4, -3) if result.ndim > rank else result).movedim(-2, self.tokens_axis)
 
-    def on_device(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Term:
+    def on_device(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dynamic_scale: Any) -> Term:
         arrange = self._arrangement(query, key)
         tensors = {"query": arrange(query), "key": arrange(key), "value": arrange(value), "mask": arrange(mask)}
-        return Attended("", (), True, scores=self._scores(query), arrange=arrange, **tensors)
+        factors = () if dynamic_scale is None else (dynamic_scale,)
+        return Attended("", (), True, factors=factors, scores=self._scores(query), arrange=arrange, **tensors)
 
-    def describe(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Described:
+    def describe(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dynamic_scale: Any) -> Described:
         check_activation("query", query)
         if query.ndim < -self.tokens_axis:
             raise ValueError(f"query must be [..., tokens, channels], not {listed(query.shape)}")
@@ -86,7 +91,7 @@ class Attention(Stage):
 
     def _scores(self, query: Tensor) -> Scores:
         scale = max(hint(query.shape[-1]), 1) ** -0.5 if self.scale is None else self.scale
-        return Scores(scale, self.soft_cap, self.replacing, 0.0 if self.is_safe else math.nan)
+        return Scores(scale, self.soft_cap, self.replacing, self.overflows, 0.0 if self.is_safe else math.nan)
 
     def _tokens_last(self, shape: Any) -> list[Any]:
         sizes = list(shape)

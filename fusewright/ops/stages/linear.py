@@ -39,6 +39,7 @@ class Linear(Matmul):
 
     prologue = ("x",)
     is_bare = True
+    is_wide: ClassVar[bool] = False
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.to(weight.dtype).unsqueeze(0).flatten(0, -2)  # torch 2.11 cannot trace the gradient of `linear` here
@@ -47,7 +48,7 @@ class Linear(Matmul):
         return product.view(*x.shape[:-1], weight.shape[0])
 
     def on_device(self, x: Tensor | Term, weight: Tensor, bias: Tensor | None) -> Term:
-        product = Product("", (), True, x=x, weight=weight)
+        product = Product("", (), True, x=x, weight=weight, is_wide=self.is_wide)
         return product if bias is None else product + load(bias)
 
     def describe(self, x: Shaped, weight: Tensor, bias: Tensor | None) -> Described:
@@ -63,6 +64,8 @@ class Linear(Matmul):
 @dataclasses.dataclass(frozen=True, eq=False)
 class WideLinear(Linear):
     """The same for one row, in float32 whatever the weight's dtype: neither x nor the result is rounded to it."""
+
+    is_wide = True
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return super().compute(x, weight.float(), None if bias is None else bias.float())

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fusewright.common.sizes import hint
 from fusewright.passes.algebra.lanes import symbols
-from fusewright.passes.attention.readings import Reading
+from fusewright.passes.attention.readings import Reading, constant_in, traced
 from fusewright.passes.graph import kinds
-from fusewright.passes.graph.values import is_tensor, named_arguments, op_of, shape
+from fusewright.passes.graph.values import Value, aten, dtype, is_tensor, named_arguments, op_of, shape
+
+# So they give zeros for a row that is all `finfo.min`, where the others give the mean of the values.
+_SCALE_BY_LOG2_E = {aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_efficient_attention}
+_HUGE = 1e38
 
 
 def read(call: Node) -> Reading | None:
@@ -26,6 +32,8 @@ def read(call: Node) -> Reading | None:
     scores = *shape(results[0])[:-1], shape(key)[-2]
     reading = Reading(results[0], [call], scores, scores[:-1], query, key, value)
     reading.mask = given.get("attn_mask") or given.get("attn_bias")
+    if op_of(call) in _SCALE_BY_LOG2_E and reading.mask and _may_be_huge(reading.mask):
+        reading.options = {"overflows": True}
     if (scale := given["scale"]) is None:
         reading.scale, reading.pinned = max(hint(shape(query)[-1]), 1) ** -0.5, symbols(shape(query)[-1:])
     elif isinstance(scale, Node):
@@ -39,3 +47,9 @@ def read(call: Node) -> Reading | None:
     elif any(output.users for output in outputs if output is not results[0]):
         reading.objection = "its softmax's statistics are used too, as by a backward pass"
     return reading
+
+
+def _may_be_huge(mask: Value) -> bool:
+    base = traced(mask, ()).map.base
+    fills = list(map(constant_in, base.args[1:])) if op_of(base) is aten.where else [None]
+    return dtype(mask) != torch.float16 and any(fill is None or _HUGE < -fill < math.inf for fill in fills)

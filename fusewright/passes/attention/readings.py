@@ -7,8 +7,10 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
+from fusewright.common import private_torch
 from fusewright.common.sizes import Size, same
 from fusewright.passes.algebra.arithmetic import Term, holds, is_float, terms
 from fusewright.passes.algebra.axis_maps import AxisMap, moved_from
@@ -70,6 +72,17 @@ def factor_of(node: Any) -> float | None:
 def scaled(node: Node) -> Node:
     """The tensor that `factor_of` is about."""
     return (terms(node) or [])[0].factors[0][0]
+
+
+def constant_in(value: Any, kind: torch.dtype = torch.float32) -> float | None:
+    """A number or a filled tensor, as that dtype holds it. Unlike `arithmetic.number`, it may be infinite."""
+    if op_of(value) in kinds.FILLS:
+        position = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}.get(op_of(value))
+        return 0.0 if position is None else constant_in(argument(value, position, "fill_value"), dtype(value))
+    if not isinstance(value, int | float):
+        return None
+    with private_torch.disable_dispatch_modes():
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(kind).item()
 
 
 def is_cast(node: Any) -> bool:

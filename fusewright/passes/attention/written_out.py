@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusewright.common import private_torch
 from fusewright.common.sizes import Size, count, hint, same, same_shape
-from fusewright.passes.algebra.arithmetic import Term, is_float, terms
+from fusewright.passes.algebra.arithmetic import Term, computed, is_float, terms
 from fusewright.passes.algebra.axis_maps import AxisMap
 from fusewright.passes.algebra.lanes import UntraceableError
-from fusewright.passes.attention.readings import Reading, factor_of, is_cast, scaled
+from fusewright.passes.attention.readings import Reading, constant_in, factor_of, is_cast, scaled
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import (
@@ -49,6 +48,7 @@ class _Scores:
     cap: float | None = None
     mask: Value | None = None
     replacing: float | None = None
+    dynamic_scale: Node | None = None
 
     def times(self, factor: float) -> _Scores | None:
         if self.mask is not None:
@@ -75,6 +75,7 @@ def read(node: Node, facts: GraphFacts) -> Reading | None:
     reading = _reading(first, second, sizes, scores.mask)
     reading.scale = scores.scale * (scores.cap or 1)
     reading.options = {"soft_cap": scores.cap, "replacing": scores.replacing, "is_safe": is_safe or seen is not None}
+    reading.options["dynamic_scale"] = scores.dynamic_scale
     reading.inside = between([first.node], [], [node], facts) - {node}
     is_in_order = scores.map.keeps_order and rearranged and same(sizes[-1], shape(first.node)[-1])
     if seen is not None and not any(seen is logits for logits, _ in softmax):
@@ -116,14 +117,14 @@ def _unmoved(node: Any) -> tuple[Node, bool]:
 
 def _under_its_guard(weights: Node) -> tuple[Node, Node | None]:
     """`where((scores == -inf).all(-1, keepdim=True), 0, softmax)`: the softmax and the scores."""
-    if op_of(weights) is not aten.where or _constant(weights.args[1]) != 0:
+    if op_of(weights) is not aten.where or constant_in(weights.args[1]) != 0:
         return weights, None
     test: Any = weights.args[0]
     for op in (aten.logical_not, aten.any, aten.logical_not):
         if op_of(test) is not op or (op is aten.any and not _is_along_rows(test)):
             return weights, None
         test = source(test)
-    is_hidden = op_of(test) is aten.isneginf or (op_of(test) is aten.eq and _constant(test.args[1]) == -math.inf)
+    is_hidden = op_of(test) is aten.isneginf or (op_of(test) is aten.eq and constant_in(test.args[1]) == -math.inf)
     return (weights.args[2], source(test)) if is_hidden else (weights, None)  # type: ignore[return-value]
 
 
@@ -167,12 +168,26 @@ def _scores_at(node: Any, steps: int) -> _Scores | None:
     if factor := factor_of(node):
         scores = _scores_at(scaled(node), steps - 1)
         return scores and scores.times(factor)
+    if scalar := _scalar_factor(node):
+        scores = _scores_at(scalar[0], steps - 1)
+        is_first = scores and scores.cap is scores.mask is scores.dynamic_scale is None
+        return dataclasses.replace(scores, dynamic_scale=scalar[1]) if scores and is_first else None
     if op_of(node) in _REARRANGEMENTS | {aten.tanh}:
         scores = _scores_at(source(node), steps - 1)
         return scores and _after(scores, node)
     for inner, operand, is_shown in _maskings(node):
         if is_float(inner) and same_shape(shape(inner), shape(node)) and (scores := _scores_at(inner, steps - 1)):
             return _masked(scores, node, operand, is_shown)
+    return None
+
+
+def _scalar_factor(node: Node) -> tuple[Node, Node] | None:
+    """Under `dynamic=True`, a module's Python float becomes an input on the host."""
+    for scores, factor in itertools.permutations(node.args) if node.target is aten.mul.Tensor else ():
+        if isinstance(scores, Node) and isinstance(factor, Node) and is_float(factor) and not shape(factor):
+            is_an_input = (given := computed(factor)).op == "placeholder" and example(given).device.type == "cpu"
+            if is_an_input or example(factor).device == example(node).device:
+                return scores, given if is_an_input else factor
     return None
 
 
@@ -210,7 +225,7 @@ def _masked(scores: _Scores, node: Node, operand: Any, is_shown: tuple[Node, boo
             return None
         total = operand if scores.mask is None else call(aten.add.Tensor, widened(scores.mask), operand)
         return dataclasses.replace(scores, mask=total)
-    if (fill := _constant(operand, dtype(node))) is None or not fill < 0 or scores.replacing not in (None, fill):
+    if (fill := constant_in(operand, dtype(node))) is None or not fill < 0 or scores.replacing not in (None, fill):
         return None
     condition, when = is_shown
     how: dict[str, Any] = {"dtype": torch.promote_types(dtype(node), torch.float32), "device": example(node).device}
@@ -220,20 +235,10 @@ def _masked(scores: _Scores, node: Node, operand: Any, is_shown: tuple[Node, boo
     return dataclasses.replace(scores, mask=mask, replacing=fill)
 
 
-def _constant(value: Any, kind: torch.dtype = torch.float32) -> float | None:
-    """A number or a filled tensor, as a tensor of that dtype holds it. Unlike `arithmetic.number`, it may be infinite."""
-    if op_of(value) in kinds.FILLS:
-        position = {aten.full: 1, aten.full_like: 1, aten.scalar_tensor: 0}.get(op_of(value))
-        return 0.0 if position is None else _constant(argument(value, position, "fill_value"), dtype(value))
-    if not isinstance(value, int | float):
-        return None
-    with private_torch.disable_dispatch_modes():
-        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(kind).item()
-
-
 def _are_alike(first: _Scores, second: _Scores, facts: GraphFacts) -> bool:
     def rest(scores: _Scores) -> Any:
-        return scores.product.node, scores.cap, facts.key(scores.mask), [digit.place for digit in scores.map.digits]
+        places = [digit.place for digit in scores.map.digits]
+        return scores.product.node, scores.cap, facts.key([scores.mask, scores.dynamic_scale]), places
 
     return math.isclose(first.scale, second.scale) and rest(first) == rest(second)
 

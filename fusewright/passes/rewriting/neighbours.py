@@ -28,6 +28,7 @@ class Surroundings:
     is_complex: bool
     scatters: bool
     copied_bytes: int = 0  # that stock writes only to repeat or rearrange an operand
+    is_one_call: bool = False  # whether stock does it all in one call to a vendor's attention
     is_a_prompt: bool = False  # whether its rows are tokens of a dynamic length, rather than a batch of a few each
 
 
@@ -66,6 +67,7 @@ class Neighbours:
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=not _writes_into(fusion) and any(op_of(node) in kinds.SCATTERS for node in region.inside),
             copied_bytes=sum(_bytes(node) for node in region.inside if op_of(node) in _REPEATS),
+            is_one_call=any(op_of(node) in kinds.ATTENTIONS for node in fusion.draft.starts),
             is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
         )
 
