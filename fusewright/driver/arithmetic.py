@@ -25,7 +25,7 @@ from fusewright.passes.sites.family import Family
 from fusewright.passes.sites.match import Match, NearMiss
 from fusewright.policy.choice import Choice, Verdict
 from fusewright.policy.estimated import Estimated
-from fusewright.policy.interface import Always, Policy, Refusal
+from fusewright.policy.interface import Always, Gain, Policy, Refusal
 from fusewright.report import Site, source_of
 
 
@@ -49,7 +49,8 @@ def run(graph: Graph, families: Sequence[Family], settings: Settings, observer: 
         observer.replaced(replaced)
         done = [verdict for verdict in choice.taken if verdict.fusion not in failed]
         for verdict in done:
-            guard_on(getattr(verdict.outcome, "provided", ()))
+            assert isinstance(verdict.outcome, Gain)
+            guard_on([*verdict.fusion.draft.provided, *verdict.outcome.provided])
         if any(isinstance(match, Attention) for verdict in done for match in verdict.fusion.matches):
             counters.advance_together(graph, facts)
         for fusion, reason in failed.items():

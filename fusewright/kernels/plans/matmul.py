@@ -104,12 +104,13 @@ class _Siblings:
 
         tables = tuning.tables_for(table, self._device, (sum(layer.columns for layer in self._layers), self._depth))
         bands = [(low, high, tile) for low, high, tile in _bands(tables) if may_be_within(self._rows, low, high)]
-        for low, high, given in bands:
-            tile, splits = self._divided(low, high, given)
+        runs = [(own, list(run)) for own, run in itertools.groupby(bands, lambda band: self._divided(*band))]
+        for (tile, splits), run in runs:
+            low, high = run[0][0], run[-1][1]
             across = sum(blocks(layer.columns, tile.block_size_n) for layer in self._layers)
             tiles = blocks(self._rows, tile.block_size_m) * across * _one_if_within(self._rows, low, high)
             arguments, options = shared | self._tiling(tile, splits, tiles), _options(tile, self._device)
-            yield Launch(fusewright_matmul, tiles * splits, tile.num_warps, arguments, True, options, len(bands) > 1)
+            yield Launch(fusewright_matmul, tiles * splits, tile.num_warps, arguments, True, options, len(runs) > 1)
 
     def _divided(self, low: int, high: int | None, given: MatmulTile) -> Division:
         weight, family = self._weight, targets.target_of(self._device).family

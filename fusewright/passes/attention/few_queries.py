@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fusewright.common.sizes import Size, count, hint, is_data_dependent, same
+from fusewright.common.sizes import Size, can_guard_on, count, hint, is_data_dependent, same
 from fusewright.ops.stages import attention as stages
 from fusewright.ops.stages.stage import Operand, Stage
 from fusewright.passes.algebra.arithmetic import holds
@@ -55,8 +56,9 @@ class Attention(Match):
         result, root, sizes = _as_it_is_used(stage, self.root, [*frame, shape(self.root)[-1]])
         if not holds(dtype(value.base), dtype(root)):
             raise DeclinedError("its result is wider than its values, and the kernel rounds the weights like those")
+        equal = _if_unproved(shape(keys)[-2], shape(values)[-2])
         output = Output(result, [root], takes_dtype=False)
-        return Draft([output], sizes, [self], reading.pinned, reading.starts, checked=_is_a_test)
+        return Draft([output], sizes, [self], reading.pinned, reading.starts, checked=_is_a_test, provided=equal)
 
 
 def recognise(facts: GraphFacts, rotations: Sequence[Match]) -> Iterator[Match | NearMiss]:
@@ -137,6 +139,12 @@ def _as_it_is_used(stage: Stage, result: Node, sizes: Sequence[Size]) -> tuple[O
                 order = sorted(ones + order) if order == sorted(order) else ones + order
                 found = viewed([stage], Permute(order))[0], node, [sizes[axis] for axis in order]
     return found
+
+
+def _if_unproved(keys: Size, values: Size) -> tuple[Any, ...]:
+    """Attention fails on other lengths anyway. With one symbol for both, all layers can share their kernels too."""
+    difference = keys - values
+    return () if same(difference, 0) or not can_guard_on(difference) else (keys == values,)
 
 
 def _is_a_test(node: Node) -> bool:

@@ -103,6 +103,7 @@ class Draft:
     starts: Sequence[Node] = ()  # its first nodes, where those are matmuls
     early: Node | None = None  # a node before the last root by which all the operands are there
     checked: Callable[[Node], bool] | None = None  # names the nodes whose rounding the family has answered for
+    provided: tuple[Any, ...] = ()  # conditions on dynamic sizes, which become guards if it is taken
     # What growing it has added.
     inside: frozenset[Node] = frozenset()  # the nodes that it computes, though others may need some of them too
     absorbed: frozenset[Node] = frozenset()  # the results of the neighbours that it took in
