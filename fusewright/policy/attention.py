@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.common.sizes import count
+from fusewright.common.sizes import count, hint
 from fusewright.lowerings.providers import triton
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.attention import MOST_TOKENS, Attention
@@ -10,7 +10,7 @@ from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal, provided_at_most
 
-_LARGE_BYTES = 16 << 20
+_LARGE_BYTES, _SHORT, _FEW_KEY_HEADS = 16 << 20, 512, 8
 
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
@@ -21,11 +21,21 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
         return Refusal("in float32 the kernel has no matrix instructions to use")
     if not all(launch.is_vectorised for launch in triton.plan(call, call.chain.empty_outputs())):
         return Refusal(UNALIGNED)
-    cache = (count(stage.key.shape) + count(stage.value.shape)) * stage.key.element_size()
-    if stage.mask is None and not around.copied_bytes and around.is_one_call and cache > _LARGE_BYTES:
-        return Refusal("with no mask and no repeat to drop, the vendor's kernel reads so large a cache as fast")
+    if around.is_one_call and not around.copied_bytes and (objection := _against_the_back_end(stage)):
+        return Refusal(objection)
     tokens = stage.query.shape[stage.tokens_axis]
     return provided_at_most(tokens, MOST_TOKENS, "query tokens", saving(call, around).microseconds)
+
+
+def _against_the_back_end(stage: Attention) -> str | None:
+    """With no repeat to drop, what is left to gain is latency, and the blocks that a mask hides."""
+    length = hint(stage.key.shape[stage.tokens_axis])
+    is_large = (count(stage.key.shape) + count(stage.value.shape)) * stage.key.element_size() > _LARGE_BYTES
+    if stage.mask is None and (is_large or length < _SHORT):
+        return "with no mask and no repeat to drop, the vendor's kernel is as fast at this size"
+    if is_large and count(stage.key.shape[:-1]) // length < _FEW_KEY_HEADS:
+        return "the vendor's kernel is faster on so long a cache of so few heads"
+    return None
 
 
 def saving(call: Call, around: Surroundings) -> Saving:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusewright.common.errors import UnsupportedError
-from fusewright.common.sizes import Size, hint, same
+from fusewright.common.sizes import Size, hint, may_be_within, same
 from fusewright.kernels import strides, targets, tuning
 from fusewright.kernels.launch import VECTOR, Counters, Launch, Written, blocks, power_of_two_above, power_of_two_below
 from fusewright.kernels.plans.precision import precision_for
@@ -22,7 +22,9 @@ _SMALLEST, _MOST_KEYS = 16, 128  # in a tile; the least that the matrix instruct
 _MOST_SCANNED = 16
 _WARPS_PER_UNIT = 8  # that keep the memory busy
 _JOINED_SUMS = 8192  # that the last program reads at once; each further round costs about a microsecond
-_FEW_SPLITS, _MOST_SPLITS, _LONG_SPAN = 4, 128, 1024
+_FEW_SPLITS, _USUAL_SPLITS, _MOST_SPLITS, _LONG_SPAN = 4, 32, 128, 1024
+_UNSPLIT_BLOCKS = 2  # take less time than a join
+_CROWDED_LANES = 768
 
 
 def plan(writes: Sequence[Write], table: str) -> list[Launch]:
@@ -91,16 +93,22 @@ class _Attention:
         """Keys in a block, warps, pipeline stages, and the programs that share a key head."""
         key, length = self._term.key, self._term.key.shape[-2]
         tile, units = tuning.tile(table, key.device, hint(tiles)), targets.compute_units(key.device)
-        is_crowded = hint(tiles) > units  # or else latency decides, and a block of narrow heads has no more keys
         per_key, room = sum(lanes) * key.element_size(), targets.target_of(key.device).family.shared_bytes * 2 // 3
-        keys = tile.elements // (max(lanes) if is_crowded else _USUAL_WIDTH)
-        keys = max(min(keys, power_of_two_below(room // (2 * per_key)), _MOST_KEYS), _SMALLEST)
-        stages = 2 if hint(tiles) > _WARPS_PER_UNIT * units or room < 2 * keys * per_key else 3
+        keys = max(min(tile.elements // _USUAL_WIDTH, power_of_two_below(room // (2 * per_key)), _MOST_KEYS), _SMALLEST)
+        # With many programs of wide heads, it is better that more of them fit on a compute unit.
+        is_crowded = max(lanes) >= _USUAL_WIDTH and hint(tiles) * max(lanes) > _CROWDED_LANES * units
+        stages = 2 if is_crowded else 3
 
         to_fill = max(_WARPS_PER_UNIT // tile.num_warps, 1) * units // torch.sym_max(tiles, 1)
-        worth_joining = torch.sym_max(max(_JOINED_SUMS // (held * lanes[1]), _FEW_SPLITS), length // _LONG_SPAN)
-        splits = functools.reduce(torch.sym_min, (to_fill, worth_joining, blocks(length, keys), _MOST_SPLITS))
-        return keys, tile.num_warps, stages, torch.sym_max(splits, 1)
+        at_once = min(max(_JOINED_SUMS // (held * lanes[1]), _FEW_SPLITS), _USUAL_SPLITS)
+        limits = to_fill, torch.sym_max(at_once, length // _LONG_SPAN), blocks(length, keys), _MOST_SPLITS
+        is_short = not may_be_within(length, _UNSPLIT_BLOCKS * keys + 1, None)
+        return (
+            keys,
+            tile.num_warps,
+            stages,
+            1 if is_short else torch.sym_max(functools.reduce(torch.sym_min, limits), 1),
+        )
 
     def _scratch(self, tiles: Size, splits: Size, held: int, lanes: int) -> tuple[Any, ...]:
         parts = (self._out.new_empty((tiles * splits * held * n,), dtype=torch.float32) for n in (lanes, 2))

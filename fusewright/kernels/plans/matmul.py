@@ -129,10 +129,11 @@ class _Siblings:
         arguments = {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
         arguments |= {"SPLITS": splits, "GROUP_M": tile.group_size_m if is_grouped else None, "scratch": ()}
         if splits > 1:
-            count = tiles * splits * self._side_by_side * tile.block_size_m * tile.block_size_n
+            rows = min(self._rows, tile.block_size_m) if isinstance(self._rows, int) else tile.block_size_m
+            count = tiles * splits * self._side_by_side * rows * tile.block_size_n
             sums = self._weight.new_empty((torch.sym_max(count, 1),), dtype=torch.float32)
             counters = self._weight.new_empty((torch.sym_max(tiles, 1),), dtype=torch.int32)
-            arguments["scratch"] = Written(sums), Counters(counters), Constant(self._side_by_side)
+            arguments["scratch"] = Written(sums), Counters(counters), Constant(self._side_by_side), Constant(rows)
         return arguments
 
 

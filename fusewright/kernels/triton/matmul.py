@@ -161,6 +161,6 @@ def _joined(like, scratch, first, valid, SPLITS: tl.constexpr):
 
 @triton.jit
 def _part(scratch, part, place, like):
-    """`scratch` holds the sums, the counters, and the most weights that a layer has."""
+    """`scratch` holds the sums, the counters, and the most weights and rows that a program has."""
     row, column = tl.arange(0, like.shape[0])[:, None], tl.arange(0, like.shape[1])[None, :]
-    return scratch[0] + ((part * scratch[2] + place) * like.shape[0] + row) * like.shape[1] + column
+    return scratch[0] + ((part * scratch[2] + place) * scratch[3] + row) * like.shape[1] + column

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -56,7 +57,8 @@ def between(inputs: Sequence[Node], stops: Sequence[Node], roots: Sequence[Node]
 
 @memo.per_node
 def _is_passable(node: Node) -> bool:
-    return kinds.is_fusible(node) or op_of(node) in _ALSO_PASSABLE
+    is_attended = node.target is operator.getitem and op_of(source(node)) in kinds.ATTENTIONS
+    return is_attended or kinds.is_fusible(node) or op_of(node) in _ALSO_PASSABLE
 
 
 def region_between(

@@ -33,6 +33,7 @@ from fusewright.passes.graph.values import (
     shape,
     source,
 )
+from fusewright.passes.rewriting import running_sums
 from fusewright.passes.rewriting.fusion import Fusion
 from fusewright.passes.rewriting.neighbours import is_computed_inline
 from fusewright.passes.rewriting.region import same_layout
@@ -66,9 +67,11 @@ def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFact
             failed[fusion] = failures.site_excused(error)
 
     with facts.examples.planning():
+        wider = running_sums.unrounded([fusion for fusion, _ in chosen])
         for fusion, _ in chosen:
             with attempting(fusion):
-                planned[fusion] = example(fusion.call), fusion.results()
+                for own in filter(None, (fusion, wider.get(fusion))):
+                    planned[own] = example(own.call), own.results()
     while True:  # a fusion that fails may be half in, so then the others are applied anew
         editor, left = _Editor(graph, facts), [pair for pair in chosen if pair[0] not in failed]
         with contextlib.suppress(_StartOverError), facts.examples.tracing(), undone_on_error(graph):
@@ -76,7 +79,9 @@ def rewrite(graph: Graph, chosen: Sequence[tuple[Fusion, str]], facts: GraphFact
                 pin(pinned, facts.examples.fake_mode.shape_env)
             for fusion, provider in sorted(left, key=lambda pair: pair[0].at):
                 with attempting(fusion):
-                    editor.apply(fusion, provider, *planned[fusion])
+                    own = fusion if len(left) < len(chosen) else wider.get(fusion, fusion)  # or a reader may be gone
+                    editor.apply(own, provider, *planned[own])
+                    editor.replaced[fusion.call] = editor.replaced[own.call]
             if len(left) + len(failed) > len(chosen):
                 raise _StartOverError
             editor.rewire_wide_users()

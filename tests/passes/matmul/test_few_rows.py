@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusewright
 from tests.passes.common import each, fused_ops, rms_norm, swiglu, targets, tensors
-from tests.support import ALWAYS, randn, rewritten
+from tests.support import ALWAYS, DEVICE, randn, rewritten
 
 K, N = 72, 24
 aten = torch.ops.aten
@@ -59,6 +59,26 @@ def test_a_norm_that_is_needed_elsewhere_stays():
 def test_two_layers_that_meet_in_one_sum():
     report = rewritten(lambda x, g, v, w, r: r + F.linear(x, v) + F.linear(x.sin(), w), *inputs(), provider="triton")
     assert fused_ops(report) == {"linears": 1, "chain": 1}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@torch.no_grad()
+def test_a_residual_stream_is_not_rounded_between_layers(rows):
+    """Each branch is too small to change a sum in bfloat16, and all of them together are not."""
+
+    def fn(x, gain, weight):
+        for _ in range(8):
+            x = x + F.linear(rms_norm(x, gain), weight)
+        return x
+
+    x, weight = (
+        torch.ones_like(inputs(rows, torch.bfloat16)[0]),
+        torch.eye(K, dtype=torch.bfloat16, device=DEVICE) / 512,
+    )
+    report = fusewright.explain(fn, **ALWAYS, verify=True)(x, x[0, 0].clone(), weight)
+    assert fused_ops(report) == {"chain": 8}
+    assert torch.equal(report.output, x + 8 / 512)
+    assert all(site.error <= site.tolerance for site in report.sites)
 
 
 def summed(x, weight):
