@@ -18,7 +18,7 @@ class Mlp(torch.nn.Module):
         self.up = torch.nn.Linear(8, 8, device=DEVICE)
 
     def forward(self, x):
-        return swiglu(x, self.up(x)).atan()
+        return swiglu(x, x @ self.up.weight.sin()).atan()  # a computed weight makes no site
 
 
 class Layer(torch.nn.Module):

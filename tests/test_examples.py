@@ -1,15 +1,18 @@
 """Each example runs as a script, and fuses what it says. The quickstart and the collectives' are tested elsewhere."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from fusewright.commands import main
+from tests.support import DEVICE
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -65,7 +68,9 @@ def test_generate(run, tmp_path):
     """On a one-layer model with random weights, in place of the pretrained one."""
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages[0]['content'] }}")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w1", chat_template="{{ messages[0]['content'] }}"
+    )
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 32}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, eos_token_id=None, initializer_range=0.5, **sizes))
     for part in (tokenizer, model):
@@ -73,6 +78,20 @@ def test_generate(run, tmp_path):
 
     printed = run("generate.py", "model")
 
-    assert "rope on" in printed and "glu on" in printed
-    assert len(set(printed.split("\n\n")[-2].split())) > 1
-    assert printed.endswith("This is the text that eager writes.\n")
+    assert re.search(r"1×  attention +fused", printed)
+    assert len(set(printed.splitlines()[1].split())) > 2
+    assert DEVICE != "cpu" or printed.endswith("These are the tokens that eager writes.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU it runs in bfloat16, where the tokens may differ")
+def test_a_pretrained_model_writes_eagers_tokens_for_a_left_padded_batch(run):
+    try:
+        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+    printed = run("generate.py", folder)
+
+    assert re.search(r"30×  attention +fused", printed)
+    assert printed.endswith("These are the tokens that eager writes.\n")

@@ -68,7 +68,7 @@ def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
 def saving(call: Call, around: Surroundings) -> Saving:
     """Products with work after them are no longer written and read back, and that work needs no launch."""
     x, weights = _operands(call)
-    normed = not isinstance(x, Tensor)
+    normed = not isinstance(x, Tensor) and count(x.shape[:-1]) == 1
     if all(isinstance(output.value, Matmul) and output.value.is_bare for output in call.chain.outputs):
         return Saving(0, len(weights) - 1 + normed)
     products = count(x.shape[:-1]) * sum(hint(weight.shape[0]) for weight in weights)

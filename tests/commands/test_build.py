@@ -19,7 +19,7 @@ from fusewright.commands.aot.launches import launches_for
 from fusewright.commands.aot.usage import BuildError
 from fusewright.kernels import tuning
 from fusewright.kernels.targets import FAMILIES, target_named
-from fusewright.kernels.tuning.names import MATMULS
+from fusewright.kernels.tuning.names import ATTENTION, MATMULS
 from tests.support import CHECKOUT, python
 
 GPUS = [family.name for family in FAMILIES if family.vendor in ("nvidia", "amd")]
@@ -37,7 +37,9 @@ def build(*arguments, **variables):
 def available(name):
     """The kernels that a target runs with this Triton."""
     needs_newer_triton = name == "gfx1250" and version("triton").startswith("3.6")
-    return set(KERNELS) - set(target_named(name).family.lacks) - set(MATMULS if needs_newer_triton else ())
+    return (
+        set(KERNELS) - set(target_named(name).family.lacks) - set([*MATMULS, ATTENTION] if needs_newer_triton else ())
+    )
 
 
 @pytest.mark.slow
@@ -66,7 +68,7 @@ def test_chains_with_no_name_build(name):
     has_matmuls = "linears" in available(name)
     script = "import runpy; runpy.run_module('tests.kernels.build_chains', run_name='__main__')"
     kernels = python(script, name, "with matmuls" if has_matmuls else "", cwd=CHECKOUT, TRITON_INTERPRET=0)
-    skeletons = ["rows", "rotary", "sweeps", *["matmul", "rows"] * has_matmuls]
+    skeletons = ["rows", "rotary", "rotary", "sweeps", *["matmul", "matmul", "attention"] * has_matmuls]
     assert kernels == [f"fusewright_{skeleton}_chain" for skeleton in skeletons]
 
 

@@ -78,7 +78,7 @@ def test_the_sites_of_a_merge_that_fails_are_fused_alone(monkeypatch):
     monkeypatch.delenv("FUSEWRIGHT_STRICT")
     with pytest.warns(RuntimeWarning, match="unmerged"):
         report = rewritten(block, *block_inputs())
-    assert fused_ops(report) == {"adaln": 2, "qk_rope": 1, "linear_glu": 1, "residual_gate": 2}
+    assert fused_ops(report) == {"adaln": 2, "qk_rope": 1, "linear_glu": 1, "residual_gate": 2, "linears": 2}
 
 
 def test_a_failure_of_no_one_site_leaves_the_graph_whole(monkeypatch):

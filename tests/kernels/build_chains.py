@@ -17,12 +17,14 @@ from fusewright.kernels.targets import assuming, target_named
 from fusewright.lowerings.providers.triton import plan
 from fusewright.ops.chains.chain import Chain
 from fusewright.ops.chains.naming import named
+from fusewright.ops.stages.attention import Attention
 from fusewright.ops.stages.cat import Cat
 from fusewright.ops.stages.gather import Gather
 from fusewright.ops.stages.linear import Linear
 from fusewright.ops.stages.norm import Norm
 from fusewright.ops.stages.pointwise import OPERATIONS, Pointwise
 from fusewright.ops.stages.rotate import Rotate
+from fusewright.ops.stages.scatter import Scatter
 from fusewright.ops.stages.stage import ROWS, STAGES
 from fusewright.ops.stages.store import Store
 
@@ -50,8 +52,26 @@ def rotary_chain():
     return Chain(Store(Pointwise("tanh", (Rotate(x, empty(64, 1, 128), empty(64, 1, 128)),))))
 
 
+def cache_chain():
+    slots, tables = {"slots": empty(dtype=torch.int64), "axis": 1}, (empty(3, 128), empty(3, 128))
+    key, value = (
+        Scatter(x, into=empty(2, 64, 128), **slots) for x in (Rotate(empty(2, 3, 128), *tables), empty(2, 3, 128))
+    )
+    return Chain(Store(Rotate(empty(8, 3, 128), *tables)), key, value)
+
+
 def split_matmul_chain():
     return Chain(Store(Pointwise("mul", (Linear(empty(4, 8192), empty(64, 8192), empty(64)), empty(4, 64)))))
+
+
+def one_row_chain():
+    x = Norm(empty(1, 3000), "layer", 0.0, torch.tensor(0.1, dtype=torch.float64), weight=empty(3000))
+    return Chain(Store(Pointwise("add", (Linear(x, empty(64, 3000), None), empty(1, 64)))))
+
+
+def attention_chain():
+    options = {"soft_cap": 30.0, "replacing": -1e9, "overflows": True, "dynamic_scale": torch.tensor(0.1)}
+    return Chain(Store(Attention(empty(8, 3, 80), empty(2, 900, 80), empty(2, 900, 64), empty(3, 900), **options)))
 
 
 def launches(chain):
@@ -66,9 +86,10 @@ def with_host_scalars_by_value(launch, literal_sizes):
 
 if __name__ == "__main__":
     with assuming(target := target_named(sys.argv[1])):
-        found = launches(row_chain()) + launches(rotary_chain())
+        found = launches(row_chain()) + launches(rotary_chain()) + launches(cache_chain())
         with mock.patch.object(Rows, "launches", lambda rows: [rows.sweeping()]):
             found += launches(row_chain())
-        found += launches(split_matmul_chain()) if sys.argv[2] == "with matmuls" else []
+        for chain in (split_matmul_chain, one_row_chain, attention_chain) if sys.argv[2] == "with matmuls" else ():
+            found += launches(chain())
     with mock.patch.object(triton, "entry_point", with_host_scalars_by_value):
         print(json.dumps([triton.compiled(launch, target).name for launch in found]))

@@ -3,6 +3,7 @@
 A script, because Triton must be imported with its interpreter off. It prints JSON.
 """
 
+import copy
 import functools
 import json
 import re
@@ -16,6 +17,7 @@ from torch._inductor import async_compile, codecache, config
 from torch._inductor.codegen import triton_utils
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.utils import run_and_get_code
 from triton.backends.compiler import GPUTarget
@@ -25,7 +27,7 @@ import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.serving import SERVING
 from fusewright.lowerings.providers.triton import TritonProvider, plan
-from tests import interpreter
+from tests import decoders, interpreter
 from tests.passes.common import adaln, cat, interleave, pairs, rms_norm, rope, turn
 from tests.passes.merging import neighbours
 from tests.support import assert_matches
@@ -157,6 +159,23 @@ def count_copies(dynamic):
     interpret_with(Interpreted)
     writes = neighbours.WRITES | neighbours.TWO_WRITES | neighbours.NOT_IN_PLACE
     return {name: other_kernels(function, dynamic) for name, function in writes.items()}
+
+
+@torch.no_grad()
+def decode(dynamic):
+    """Checks each step, and returns the last wrapper's calls. A dynamic one serves later requests of other sizes."""
+    interpret_with(Interpreted)
+    model, codes = decoders.decoder("qwen3", torch.float32, "cpu"), []
+    compiled = torch.compile(model, backend=fusewright.backend(policy="always", provider="triton"))
+    for batch, length in ((3, 40), (2, 70), (4, 33)) if dynamic else ((1, 70),):
+        eagers = copy.deepcopy(ours := decoders.step_arguments(model, batch, length=length))
+        with mock.patch.object(GraphLowering, "save_output_code", codes.append):
+            logits = compiled(**ours).logits
+        assert_matches((logits, decoders.cached(ours)), (model(**eagers).logits, decoders.cached(eagers)))
+    assert len(codes) == 1 + dynamic
+    calls = codes[-1].partition("def call(")[2].partition("return (")[0]
+    assert not re.search(r"empty_strided_cpu\(\(\w+, 2, (s\d+|70), 32\)", calls), "a cache is copied"
+    return re.findall(r"^ +(cpp_fused|extern_kernels|fusewright_\w+)", calls, re.MULTILINE)
 
 
 if __name__ == "__main__":

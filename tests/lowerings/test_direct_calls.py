@@ -45,7 +45,8 @@ def test_a_deep_and_narrow_matmul_is_summed_in_scratch_memory(dtype):
         calls = [(ops.linears, x, weights, [None, weights[0][0, :16], None]), (ops.linear_glu, x, *weights[:2])]
         for op, *arguments in calls:
             assert_matches(*(tree_leaves(op(*arguments, provider=name)) for name in ("triton", "reference")))
-    assert [len(plan.launches) for plan in direct.KEPT.values()] == [4, 2]
+    assert [len(plan.launches) for plan in direct.KEPT.values()] == [1, 1]
+    assert all(plan._allocated[-1][-1] == torch.int32 for plan in direct.KEPT.values())  # the counters
 
 
 def test_positions_that_must_be_copied_to_be_flat():

@@ -42,3 +42,19 @@ def test_a_slice_is_written_in_place_unless_someone_could_tell(shapes):
 def test_a_kernel_stays_within_the_sizes_that_its_arguments_declare(shapes):
     names = python(SCRIPT, "try_each_launch", shapes, **WITHOUT_A_GPU)
     assert {name.split("_")[1] for name in names} >= {"rotary", "rows", "matmul"}
+
+
+@pytest.mark.slow
+def test_a_decoder_layer_is_six_launches():
+    calls = python(SCRIPT, "decode", "static", **WITHOUT_A_GPU)
+    ours = [name.split("_")[1] for name in calls if name.startswith("fusewright")]
+    assert ours == ["matmul", "rotary", "attention", "matmul", "matmul", "matmul"] * 2 + ["matmul"]
+    assert len(calls) - len(ours) <= 5  # for the whole step: the embedding, the angles, the mask and the counters
+
+
+@pytest.mark.slow
+def test_later_requests_share_one_graph_whose_layers_share_their_kernels():
+    calls = python(SCRIPT, "decode", "dynamic", **WITHOUT_A_GPU)
+    first, second = (name for name in calls if name.startswith("fusewright_attention"))
+    assert first == second
+    assert "extern_kernels" not in calls

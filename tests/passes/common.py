@@ -125,8 +125,8 @@ def block_inputs(length=S):
     return [*tensors((B, length, C), (B, 1, 6 * C), (length, D), (length, D)), *weights]
 
 
-BLOCK_SITES = {"rope": 2, "glu": 1, "adaln": 2, "residual_gate": 2, "projections": 1}
-BLOCK_OPS = {"adaln": 1, "qk_rope": 1, "residual_adaln": 1, "linear_glu": 1, "residual_gate": 1}
+BLOCK_SITES = {"rope": 2, "glu": 1, "adaln": 2, "residual_gate": 2, "projections": 3}
+BLOCK_OPS = {"adaln": 1, "qk_rope": 1, "residual_adaln": 1, "linear_glu": 1, "residual_gate": 1, "linears": 2}
 
 # One plain chain of each family, and the shapes of its inputs for a given length.
 CHAINS = {

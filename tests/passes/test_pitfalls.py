@@ -172,7 +172,7 @@ def test_autocast(family):
     weight = randn(*[inputs[0].shape[-1]] * 2)
     with torch.autocast(DEVICE, torch.bfloat16):
         report = rewritten(lambda x, *rest: fn(x @ weight, *rest), *inputs, precision=torch.bfloat16)
-    assert report.counts == {family: 1}
+    assert report.counts == {family: 1, "projections": 1}
 
 
 @each_family

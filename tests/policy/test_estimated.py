@@ -16,6 +16,7 @@ from benchmarks.workloads.chains import CHAINS
 from benchmarks.workloads.serving import SERVING
 from fusewright.kernels.targets import Target
 from fusewright.lowerings.providers import triton
+from tests.decoders import decoder, step_arguments
 from tests.passes.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu
 from tests.passes.quantize.spellings import plain
 from tests.support import DEVICE, assert_matches
@@ -57,6 +58,8 @@ def full_size(builder):
 
 
 AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
+SHORT_CACHE = "with no mask and no repeat to drop, the vendor's kernel is as fast at this size"
+WITH_A_SUM, GATED = ("projections", "chain"), [("projections", "linear_glu"), ("glu", "linear_glu")]
 NORM, BOTH, GATE = ("adaln", "adaln"), ("adaln", "residual_adaln"), ("residual_gate", "residual_adaln")
 SIBLINGS = ("projections", "linears")
 ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("residual_gate", AT_THE_FLOOR)
@@ -65,12 +68,15 @@ ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("r
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("minimax-h3", [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), ("residual_gate", "residual_gate")]),
+        (
+            "minimax-h3",
+            [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), ("residual_gate", "residual_gate"), SIBLINGS],
+        ),
         ("flux", [SIBLINGS, *[NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
         ("qwen-image", [SIBLINGS, *[NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
         ("wan", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE]),
         ("qwen3-8b-prefill", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
-        ("qwen3-0.6b-decode", [SIBLINGS, ROPE, ROPE, ("projections", "linear_glu"), ("glu", "linear_glu")]),
+        ("qwen3-0.6b-decode", [SIBLINGS, ROPE, ROPE, ("attention", SHORT_CACHE), *[WITH_A_SUM] * 2, *GATED]),
     ],
 )
 def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
@@ -99,6 +105,7 @@ def normed_pair(q, k, cos):
     return rope(rms_norm(q), cos, cos), rope(rms_norm(k), cos, cos)
 
 
+attend = F.scaled_dot_product_attention
 WIDE, ROW = (2, 4096, 3072), (2, 1, 3072)
 KEPT = {
     "swiglu": (swiglu, [WIDE, WIDE], "as fast as a copy"),
@@ -109,11 +116,14 @@ KEPT = {
     "odd width": (adaln, [(2, 4096, 3001), (2, 1, 3001), (2, 1, 3001)], "unaligned"),
     "few channels": (normed_pair, [(65536, 2, 64), (65536, 2, 64), (65536, 1, 64)], "too few channels"),
     "gelu before a cat": (lambda x, w, b: cat(x, gelu(x, w, b)), [WIDE, (512, 3072), (512,)], "its neighbours"),
-    "siblings, deep and narrow": (siblings, [(1, 16384), (64, 16384), (64, 16384)], "deep and narrow"),
+    "a lone layer of 33 rows": (F.linear, [(33, 4096), (4096, 4096)], "with over 32 rows"),
     "siblings, large, of 65 rows": (siblings, [(65, 4096), (4096, 4096), (4096, 4096)], "with over 64 rows"),
-    "siblings, transposed": (lambda x, v, w: (x @ v, x @ w), [(1, 512), (512, 512), (512, 512)], "strided"),
+    "siblings of an odd depth": (siblings, [(1, 515), (512, 515), (512, 515)], "strided"),
+    "attention to a large cache with no mask": (attend, [(16, 8, 1, 128), *[(16, 8, 2048, 128)] * 2], "as fast"),
+    "attention with one head": (attend, [(1, 1, 1, 128), *[(1, 1, 65536, 128)] * 2, (1, 65536)], "so few heads"),
+    "attention with wide heads": (attend, [(1, 8, 1, 512), *[(1, 8, 512, 512)] * 2, (1, 512)], "1 to 256 channels"),
     "quantising narrow rows": (plain, [(4096, 1024)], "as fast as a copy"),
-    "gelu of one row": (gelu, [(1, 3072), (512, 3072), (512,)], "not known to be faster"),
+    "gelu of deep rows": (gelu, [(256, 8192), (512, 8192), (512,)], "not known to be faster"),
 }
 
 
@@ -144,12 +154,25 @@ def test_a_gathered_gate_stays_with_its_norm(verdicts, rows, op):
     assert [verdict if " " not in verdict else None for _, verdict in found] == [op, op]
 
 
-def test_projections_of_dynamic_rows_need_a_bound(verdicts):
-    x, *weights = empty((16, 1024), (2048, 1024), (2048, 1024))
-    ((_, unbounded),) = verdicts(siblings, x, *weights, dynamic=True)
-    torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
-    assert "dynamic" in unbounded
-    assert verdicts(siblings, x, *weights) == [SIBLINGS]
+@pytest.mark.parametrize(
+    ("shape", "most", "verdict"),
+    [((16, 1), None, "linears"), ((2, 16), None, "is dynamic"), ((16, 1), 64, "linears"), ((16, 1), 99, "is dynamic")],
+)
+def test_dynamic_rows_get_a_guard_unless_they_are_a_prompt_or_have_a_wider_range(verdicts, shape, most, verdict):
+    x, *weights = empty((*shape, 1024), (2048, 1024), (2048, 1024))
+    if most:
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=most)
+    ((_, found),) = verdicts(siblings, x, *weights, dynamic=not most)
+    assert verdict in found
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(("name", "batch", "tokens"), [("qwen3", 1, 1), ("gpt2", 2, 3), ("t5", 4, 1)])
+def test_every_site_of_a_decode_step_is_fused(verdicts, name, batch, tokens):
+    model = decoder(name, torch.bfloat16, "cpu")
+    found = verdicts(partial(model, **step_arguments(model, batch, tokens)))
+    assert ("attention", "attention") in found or ("attention", "chain") in found
+    assert not [verdict for _, verdict in found if " " in verdict and verdict != SHORT_CACHE]
 
 
 @pytest.mark.parametrize("rows", [32, 4096])

@@ -126,8 +126,9 @@ class _Siblings:
 
     def _tiling(self, tile: MatmulTile, splits: int, tiles: Size) -> dict[str, Any]:
         is_grouped = len(self._layers) == 1 and not self._weight.is_floating_point()  # the others are for few rows
-        arguments = {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
-        arguments |= {"SPLITS": splits, "GROUP_M": tile.group_size_m if is_grouped else None, "scratch": ()}
+        arguments: dict[str, Any] = {"SPLITS": splits, "GROUP_M": tile.group_size_m if is_grouped else None}
+        arguments |= {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
+        arguments["scratch"] = ()
         if splits > 1:
             rows = min(self._rows, tile.block_size_m) if isinstance(self._rows, int) else tile.block_size_m
             count = tiles * splits * self._side_by_side * rows * tile.block_size_n

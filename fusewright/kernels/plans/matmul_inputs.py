@@ -21,7 +21,7 @@ def prologue(x: Term, shape: Sequence[Size], device: torch.device) -> dict[str, 
     if not all(term.code or isinstance(term, Load | Mean) for term in everything):
         return None
     loads, means = terms.of_kind(Load, [x]), terms.of_kind(Mean, [x])
-    parameters = {"values": loads, "known": means}
+    parameters: dict[str, Sequence[Term]] = {"values": loads, "known": means}
     operands, reads = read(loads, shape, device)
     summands = tuple(pure_function(mean.args[0], parameters) for mean in means)
     return {"x": operands, "PROLOGUE": (reads, summands, pure_function(x, parameters))}

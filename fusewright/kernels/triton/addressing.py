@@ -10,10 +10,12 @@ def bound(x):
     return x
 
 
-if triton.knobs.runtime.interpret:  # in Triton 3.6 it cannot make an index of a scalar
+def _interpreted_bound(x):
+    """Triton 3.6's interpreter cannot make an index of a scalar."""
+    return x.handle.data.item() if isinstance(x, tl.tensor) else x
 
-    def bound(x):
-        return x.handle.data.item() if isinstance(x, tl.tensor) else x
+
+bound = _interpreted_bound if triton.knobs.runtime.interpret else bound
 
 
 @triton.jit

@@ -9,10 +9,11 @@ from pathlib import Path
 
 GEMM = "GEMM-A8W8"  # AITER's name, so that its tables load as they are
 POINTWISE = "glu"  # for any kernel with no reduction whose stages name no other
+ATTENTION = "decode_attention"
 MATMULS = (GEMM, "linear_glu", "linears")
-KERNELS = ("rope", "norm_rope", "adaln", "residual_adaln", "glu", "residual_gate", "quantize", "attention", *MATMULS)
-_MOST_SPECIFIC_FIRST = (*MATMULS, "attention", "norm_rope", "rope", "residual_adaln", "adaln", "quantize", "glu")
-_MOST_SPECIFIC_FIRST += ("residual_gate",)
+KERNELS = ("rope", "norm_rope", "adaln", "residual_adaln", "glu", "residual_gate", "quantize", ATTENTION, *MATMULS)
+_FOR_CHAINS = ("norm_rope", "rope", "residual_adaln", "adaln", "quantize", "glu", "residual_gate")
+_MOST_SPECIFIC_FIRST = (*MATMULS, ATTENTION, *_FOR_CHAINS)
 AITER_FOLDER = "triton/gemm/gemm_a8w8"  # under a folder for each architecture, in AITER's nested layout
 
 _RULE = f"the name must be <architecture>-<kernel>.json, for a kernel in {', '.join(KERNELS)}"

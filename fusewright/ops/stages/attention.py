@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusewright.common.sizes import broadcasts_to, hint
 from fusewright.kernels.terms import Attended, Scores, Term
+from fusewright.kernels.tuning import names
 from fusewright.ops.stages.operands import FLOATS, Described, check_activation, listed, without_autocast, working_dtype
 from fusewright.ops.stages.stage import ATTENTION, Operand, Stage
 
@@ -87,7 +88,7 @@ class Attention(Stage):
         return dataclasses.replace(self, tokens_axis=axes[0]) if axes[0] < 0 and axes[1:] == (-1,) else None
 
     def tuning_table(self) -> str:
-        return "attention"
+        return names.ATTENTION
 
     def _scores(self, query: Tensor) -> Scores:
         scale = max(hint(query.shape[-1]), 1) ** -0.5 if self.scale is None else self.scale

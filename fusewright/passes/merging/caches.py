@@ -106,8 +106,9 @@ def _first_of_a_run(index: Node) -> Node | None:
     """The scalar in `arange(n) + first`. Read as it is, it needs no launch before ours."""
     if index.target is not aten.add.Tensor or index.kwargs:
         return None
-    for run, first in (index.args, index.args[::-1]):
-        counts_up = op_of(run) is prims.iota and (run.kwargs["start"], run.kwargs["step"]) == (0, 1)  # type: ignore[union-attr]
+    operands: Any = index.args
+    for run, first in (operands, operands[::-1]):
+        counts_up = op_of(run) is prims.iota and (run.kwargs["start"], run.kwargs["step"]) == (0, 1)
         is_scalar = isinstance(first, Node) and is_tensor(first) and not shape(first)
         if counts_up and is_scalar and (dtype(first), example(first).device) == (dtype(index), example(index).device):
             return first

@@ -134,7 +134,7 @@ class _Merge:
 
     def into_caches(self, chains: Mapping[Node, Draft]) -> None:
         """A key is written to its slots. Its value goes with it, and its query shares the launch."""
-        writes, written, others = caches.Writes(self._facts), [], []
+        writes, written, others = caches.Writes(self._facts), list[Draft](), list[Draft]()
         for root, draft in chains.items():
             with _excused():
                 if key := writes.of_chain(root, draft):

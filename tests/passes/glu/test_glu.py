@@ -108,7 +108,7 @@ def test_between_projections():
     def mlp(x, w_gate, w_up, w_down):
         return swiglu(x @ w_gate, x @ w_up) @ w_down
 
-    assert_fuses(mlp, *tensors((B, S, C), (C, 20), (C, 20), (20, C)), glu=1, projections=1)
+    assert_fuses(mlp, *tensors((B, S, C), (C, 20), (C, 20), (20, C)), glu=1, projections=2)
 
 
 @each("act", {name: ACTIVATIONS[name] for name in ("silu", "tanh gelu", "sigmoid", "relu", "tanh")})

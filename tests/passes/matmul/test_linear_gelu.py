@@ -54,9 +54,13 @@ def test_another_function_is_no_site(fn):
 
 def test_a_gelu_in_a_wider_dtype_is_declined():
     report = assert_no_site("linear_gelu", lambda x, w, b: gelu(F.linear(x, w, b).float()), *inputs(torch.bfloat16))
-    assert [site.reason for site in report.sites] == ["the GELU's result is kept in another dtype than the matmul's"]
+    assert [site.reason for site in report.sites if site.family == "linear_gelu"] == [
+        "the GELU's result is kept in another dtype than the matmul's"
+    ]
 
 
 def test_the_exact_gelu_has_its_reason():
     report = assert_no_site("linear_gelu", OTHER_FUNCTIONS["exact gelu"], *inputs())
-    assert [site.reason for site in report.sites] == ["its GELU is the exact one, and the op has only the tanh form"]
+    assert [site.reason for site in report.sites if site.family == "linear_gelu"] == [
+        "its GELU is the exact one, and the op has only the tanh form"
+    ]

@@ -21,7 +21,7 @@ def clamped(packed):
 
 SIBLINGS = {
     "two": lambda x, v, w, b: (F.linear(x, v), F.linear(x, w, b)),
-    "used in turn": lambda x, v, w, b: F.linear(x, v).softmax(-1) @ F.linear(x, w).sin().mT @ F.linear(x, w[:8]),
+    "used in turn": lambda x, v, w, b: F.linear(x, v).tanh() @ F.linear(x, w).sin().mT @ F.linear(x, w[:8]),
     "bias added after": lambda x, v, w, b: (x @ v.T + b, b + x @ w.T),
     "rounded after": lambda x, v, w, b: (F.linear(x, v).bfloat16(), F.linear(x, w)),
 }
@@ -67,7 +67,8 @@ def test_a_glu_of_something_else_stays_alone(fn):
 
 
 def test_a_weight_that_needs_an_earlier_result_is_no_sibling():
-    assert_no_site("projections", lambda x, v, w, b: F.linear(x, w * F.linear(x, v).mean()), *inputs())
+    report = assert_fuses(lambda x, v, w, b: F.linear(x, w * F.linear(x, v).mean()), *inputs(), projections=1)
+    assert MATMULS & set(targets(report))
 
 
 @torch._dynamo.config.patch(capture_scalar_outputs=True)
@@ -115,7 +116,7 @@ def test_a_write_between_two_matmuls_parts_them():
     module = torch.fx.experimental.proxy_tensor.make_fx(fn, tracing_mode="fake")(*given)
     fusewright.FusionPass(policy="always")(module.graph)
     assert_matches(module(*(t.clone() for t in given)), fn(*given))
-    assert "fusewright" not in module.code
+    assert module.code.count("fusewright.linears") == 2
 
 
 class Layer(torch.nn.Module):

@@ -30,7 +30,7 @@ def test_the_parts_of_a_cat_are_used_where_they_lie(fn, launches):
 
 @each("fn", NOT_IN_PLACE)
 def test_a_write_that_must_not_be_in_place(fn):
-    assert fused_ops(rewritten(fn, *inputs(), provider="triton")).keys() == {"chain"}
+    assert fused_ops(rewritten(fn, *inputs(), provider="triton")).keys() - {"linears"} == {"chain"}
 
 
 @each("fn", POINTWISE | WRITES | {name: fn for name, (fn, _) in CATS.items()})
