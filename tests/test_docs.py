@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 import fusewright
+from tests.decoders import decoder
 from tests.manual import snippets
 from tests.models import Stack
-from tests.support import CHECKOUT, assert_matches, rewritten
+from tests.support import CHECKOUT, DEVICE, assert_matches, rewritten
 
 PAGES = [page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))] if snippets(page)]
 PAGES.remove(CHECKOUT / "docs/extending.md")  # tests/lowerings/extending runs it, with the packages that it needs
@@ -31,8 +32,15 @@ def one_rank():
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def a_language_model():
+    model = decoder("qwen3", torch.float32, DEVICE)
+    model.generation_config.max_new_tokens = 3
+    yield {"decoder": model, "prompts": {"input_ids": torch.tensor([[5, 6, 7]], device=DEVICE)}}
+
+
 # What a page takes for granted, beyond torch, fusewright, a model and its inputs.
-GIVEN = {"collectives.md": one_rank}
+GIVEN = {"collectives.md": one_rank, "decoding.md": a_language_model}
 
 
 @pytest.mark.slow

@@ -161,6 +161,22 @@ def count_copies(dynamic):
     return {name: other_kernels(function, dynamic) for name, function in writes.items()}
 
 
+def rolled(cache, cos, sin, slots):
+    cache[:, :, slots] = rope(cache, cos, sin)
+
+
+@torch.no_grad()
+def roll_a_cache(dynamic):
+    """Each row is read from one slot and written to another, so that cannot be done in place."""
+    interpret_with(Interpreted)
+    ours = torch.randn(2, 2, 12, 16), torch.randn(12, 16), torch.randn(12, 16), torch.arange(12).roll(-1)
+    eagers = copy.deepcopy(ours)
+    compiled = torch.compile(rolled, backend=fusewright.backend(policy="always", provider="triton"), dynamic=dynamic)
+    _, (code,) = run_and_get_code(compiled, *ours)
+    assert_matches((None, ours), (rolled(*eagers), eagers))
+    return "fusewright_rotary_chain" in code
+
+
 @torch.no_grad()
 def decode(dynamic):
     """Checks each step, and returns the last wrapper's calls. A dynamic one serves later requests of other sizes."""

@@ -58,3 +58,8 @@ def test_later_requests_share_one_graph_whose_layers_share_their_kernels():
     first, second = (name for name in calls if name.startswith("fusewright_attention"))
     assert first == second
     assert "extern_kernels" not in calls
+
+
+@pytest.mark.slow
+def test_a_cache_that_is_rotated_into_its_own_slots():
+    assert python(SCRIPT, "roll_a_cache", "static", **WITHOUT_A_GPU)

@@ -119,7 +119,7 @@ def test_a_changed_eps_is_followed(fn):
 
 @pytest.mark.slow
 def test_a_block_with_every_family():
-    assert_dynamic(block, [block_inputs(n) for n in LENGTHS], BLOCK_OPS)
+    assert_dynamic(block, [block_inputs(n) for n in LENGTHS], Counter(BLOCK_OPS) - Counter(linears=2))
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from fusewright.common import private_torch
 from fusewright.common.sizes import same_shape
 from fusewright.lowerings.inductor.stand_ins import StandIns, as_number
 from fusewright.ops.chains.chain import Chain
+from fusewright.ops.stages.scatter import Scatter
 from fusewright.ops.stages.store import Store, window
 from fusewright.passes.graph import lifetimes
 from fusewright.passes.graph.values import source
@@ -50,12 +51,13 @@ def overlaps(chain: Chain, store: Store, stand_ins: StandIns) -> bool | None:
     uses = [
         (stage, x)
         for stage in chain.stages
-        if stage is not store
-        for x in stage.reads
+        for x in (stage.reads if stage is not store else [store.value])
         if isinstance(x, Tensor) and position(x)[0] == name
     ]
     if not uses:
         return False
+    if isinstance(store, Scatter):  # a row goes elsewhere than it came from
+        return None
     is_alike = all(
         position(x) == position(place) and same_shape((*x.shape, *x.stride()), (*place.shape, *place.stride()))
         for _, x in uses

@@ -51,6 +51,8 @@ class Attention(Match):
             mask = _mask_in(frame, reading, facts)
         except UntraceableError:
             raise DeclinedError("its heads cannot be matched with the key's") from None
+        if _may_be_lengths([shape(keys)[-1], shape(values)[-1]], [*frame, shape(keys)[-2]]):
+            raise DeclinedError("the size of its heads may be a length, and each new one would need a compilation")
         scale = reading.scale * self.operands[0].factor * self.operands[1].factor
         stage = stages.Attention(asked, keys, values, mask, scale, **reading.options)
         result, root, sizes = _as_it_is_used(stage, self.root, [*frame, shape(self.root)[-1]])
@@ -139,6 +141,14 @@ def _as_it_is_used(stage: Stage, result: Node, sizes: Sequence[Size]) -> tuple[O
                 order = sorted(ones + order) if order == sorted(order) else ones + order
                 found = viewed([stage], Permute(order))[0], node, [sizes[axis] for axis in order]
     return found
+
+
+def _may_be_lengths(widths: Sequence[Size], others: Sequence[Size]) -> bool:
+    """Without `dynamic=True`, a size is symbolic only if it has changed or was marked."""
+    symbolic = [size for size in widths if not same(size, hint(size))]
+    if not symbolic or symbolic[0].node.shape_env.settings.assume_static_by_default:
+        return bool(symbolic)
+    return any(same(width, other) for width in symbolic for other in others)
 
 
 def _if_unproved(keys: Size, values: Size) -> tuple[Any, ...]:

@@ -51,11 +51,15 @@ class _Scores:
     dynamic_scale: Node | None = None
 
     def times(self, factor: float) -> _Scores | None:
-        if self.mask is not None:
-            return self if factor == 1 else None
-        if self.cap is None:
-            return dataclasses.replace(self, scale=self.scale * factor)
-        return dataclasses.replace(self, cap=self.cap * factor) if factor > 0 else None
+        is_plain = self.mask is self.cap is None
+        if factor != 1 and not is_plain and (factor < 0 or self.replacing not in (None, -math.inf)):
+            return None
+        own = {"scale": self.scale * factor} if self.cap is None else {"cap": self.cap * factor}
+        return dataclasses.replace(self, mask=self.mask and _times(self.mask, factor), **own)  # type: ignore[arg-type]
+
+
+def _times(mask: Value, factor: float) -> Value:
+    return mask if factor == 1 else call(aten.mul.Tensor, widened(mask), factor)
 
 
 def read(node: Node, facts: GraphFacts) -> Reading | None:
@@ -132,14 +136,19 @@ def _softmax_of(weights: Any) -> list[tuple[Node, float]] | None:
     """Logits with their factor. Inductor may compute them in two ways, and choose by whether they are finite."""
     if op_of(weights) in kinds.SOFTMAXES:
         return [(source(weights), 1.0)] if weights.args[1] in (-1, len(shape(weights)) - 1) else None
-    if weights.target is not aten.div.Tensor or op_of(powers := source(weights)) is not aten.exp:
-        return None
-    total = weights.args[1]
-    if op_of(total) is not aten.sum or source(total) is not powers or not _is_along_rows(total):
+    if (powers := _powers_of(weights)) is None:
         return None
     shifted = source(powers)
     found = list(map(_unshifted, shifted.args[1:] if op_of(shifted) is aten.where else [shifted]))
     return [own for own in found if own] if all(found) else None
+
+
+def _powers_of(weights: Any) -> Node | None:
+    """The exponentials that a node divides by their sum along each row."""
+    if weights.target is not aten.div.Tensor or op_of(powers := source(weights)) is not aten.exp:
+        return None
+    total = weights.args[1]
+    return powers if op_of(total) is aten.sum and source(total) is powers and _is_along_rows(total) else None
 
 
 def _unshifted(node: Any) -> tuple[Node, float] | None:
@@ -163,6 +172,12 @@ def _scores_at(node: Any, steps: int) -> _Scores | None:
         return None
     if product := product_at(node):
         return _Scores(product, AxisMap.of(node))
+    if node.target is aten.baddbmm.default:
+        addend, beta, alpha = source(node), node.kwargs.get("beta", 1), node.kwargs.get("alpha", 1)
+        if isinstance(beta, Node) or isinstance(alpha, Node):
+            return None
+        mask = _times(addend, beta) if beta else None
+        return _Scores(Product(node, *node.args[1:]), AxisMap.of(node), float(alpha), mask=mask)
     if is_cast(node):
         return _scores_at(source(node), steps - 1)
     if factor := factor_of(node):
@@ -214,8 +229,8 @@ def _maskings(node: Any) -> list[tuple[Any, Any, tuple[Node, bool] | None]]:
     if op_of(node) is aten.masked_fill:
         return [(node.args[0], node.args[2], (node.args[1], False))]
     match terms(node):
-        case [Term(1.0, ((left, 1.0),)), Term(1.0, ((right, 1.0),))]:
-            return [(*pair, None) for pair in itertools.permutations((left, right))]  # type: ignore[misc]
+        case [Term(1.0, ((left, 1.0),)), Term(factor, ((right, 1.0),))] if is_float(left) and is_float(right):
+            return [(left, _times(right, factor), None), *[(right, left, None)] * (factor == 1)]
     return []
 
 
@@ -245,15 +260,16 @@ def _are_alike(first: _Scores, second: _Scores, facts: GraphFacts) -> bool:
 
 def _near_miss(second: Product, weights: Node) -> Reading | None:
     """If the weights come from a softmax of a product after all, by steps that no stage has."""
-    pending, has_softmax = [(weights, False)], False
+    pending, seen, has_softmax = [(weights, False)], {weights}, False
     for node, is_under_a_softmax in itertools.islice(pending, 4 * _MOST_STEPS):
         if first := product_at(node):
             if has_softmax := is_under_a_softmax and count(shape(node)[:-1]) == count(shape(second.node)[:-1]):
                 break
         elif kinds.is_fusible(node) or op_of(node) in kinds.SOFTMAXES:
-            softmax = _softmax_of(node)
-            earlier = [softmax[0][0]] if softmax else filter(is_float, node.all_input_nodes)
-            pending += [(own, is_under_a_softmax or bool(softmax)) for own in earlier]
+            is_softmax = op_of(node) in kinds.SOFTMAXES or _powers_of(node) is not None
+            earlier = [own for own in node.all_input_nodes if is_float(own) and own not in seen]
+            pending += [(own, is_under_a_softmax or is_softmax) for own in earlier]
+            seen.update(earlier)
     if not has_softmax or first is None:
         return None
     reading = _reading(first, second, shape(first.node), None)

@@ -13,7 +13,7 @@ from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.passes.algebra.activations import Activation, FunctionsOf, identify
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, shape
-from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linear_at, may_have_a_length
+from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linear_at
 from fusewright.passes.rewriting.fusion import planned
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -40,7 +40,7 @@ class LinearGelu(Match):
 
     def layers(self, alone: Draft) -> Draft | None:
         linear = self.linear
-        if not 0 < hint(shape(linear.x)[0]) <= MOST_ROWS or may_have_a_length(linear.weight, linear.x):
+        if not 0 < hint(shape(linear.x)[0]) <= MOST_ROWS or not linear.has_fixed_sizes:
             return None
         activated = Pointwise("gelu_tanh", (linear.stage(linear.x, linear.weight, linear.bias),))
         return dataclasses.replace(alone, outputs=[Output(activated, [self.root])])

@@ -48,6 +48,11 @@ class Linear:
         return permute(self.transposed_weight, [1, 0])
 
     @property
+    def has_fixed_sizes(self) -> bool:
+        """As a module's parameter has, even with `dynamic=True`."""
+        return all(same(size, hint(size)) for size in shape(self.transposed_weight))
+
+    @property
     def stage(self) -> type[stages.Linear]:
         is_narrow = dtype(self.x) == dtype(self.transposed_weight) == dtype(self.matmul)
         return stages.Linear if is_narrow else stages.WideLinear
@@ -103,18 +108,14 @@ def is_parameter(value: Any, views: int = MAX_VIEWS) -> bool:
     return is_plain and has_no_other_input and is_parameter(value.args, views - 1)
 
 
-def may_have_a_length(weight: Value, x: Value) -> bool:
+def check_has_no_length(weight: Value, x: Value) -> None:
     """A kernel guards on the weight's sizes, and the right side of a matmul may be keys or gradients instead.
 
     With `dynamic=True` the widths of an input are symbolic too, but then so are all its sizes, and the rows of x.
     """
     rows, varies = shape(x)[0], [not same(size, hint(size)) for size in shape(weight)]
     is_own = not any(is_data_dependent(size) or same(size, rows) for size in shape(weight))
-    return any(varies) and not (all(varies) and is_own and not same(rows, hint(rows)) and is_parameter(weight))
-
-
-def check_has_no_length(weight: Value, x: Value) -> None:
-    if may_have_a_length(weight, x):
+    if any(varies) and not (all(varies) and is_own and not same(rows, hint(rows)) and is_parameter(weight)):
         raise DeclinedError("the weight's size may be a length, and each new one would need a compilation")
 
 

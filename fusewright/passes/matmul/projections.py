@@ -24,7 +24,6 @@ from fusewright.passes.matmul.linear_layers import (
     columns_of,
     is_parameter,
     linear_at,
-    may_have_a_length,
 )
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -101,7 +100,7 @@ FAMILY = Family(Projections.family, recognise, Precedence.MATMUL_SIBLINGS, build
 
 def _is_a_layer(lone: Linear) -> bool:
     """And not an outer product, or a product with keys or with another activation."""
-    return hint(shape(lone.x)[-1]) > 1 and not may_have_a_length(lone.weight, lone.x)
+    return hint(shape(lone.x)[-1]) > 1 and lone.has_fixed_sizes
 
 
 def _gated(glu: Glu, by_result: dict[Node, Linear], facts: GraphFacts) -> Projections | None:

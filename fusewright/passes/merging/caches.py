@@ -27,6 +27,7 @@ from fusewright.passes.graph.values import (
     op_of,
     permute,
     prims,
+    reshape,
     shape,
 )
 from fusewright.passes.merging.joins import edge_to, final_readers
@@ -37,7 +38,7 @@ from fusewright.passes.sites.match import Draft, InSlots, Output
 class _Write(NamedTuple):
     node: Node
     cache: Node
-    value: Node
+    value: Value
     slots: Value
     axis: int
 
@@ -95,11 +96,12 @@ def _write_at(node: Node, facts: GraphFacts) -> _Write | None:
     if others or dtype(index) not in (torch.int32, torch.int64) or len(shape(index)) != 1 or not is_float(value):
         return None
     window = [*shape(cache)[:axis], *shape(index), *shape(cache)[axis + 1 :]]
-    is_whole = axis < len(window) - 1 and listed(window) == listed(shape(value)) and count(shape(cache)) > 0
+    given = [1] * (len(window) - len(shape(value))) + list(shape(value))  # an assignment drops leading axes of size 1
+    is_whole = axis < len(window) - 1 and listed(window) == listed(given) and count(shape(cache)) > 0
     is_here = example(index).device == example(value).device == example(cache).device
     if not (is_whole and is_here and example(cache).is_contiguous()):
         return None
-    return _Write(node, cache, value, facts.canonical(_first_of_a_run(index) or index), axis)
+    return _Write(node, cache, reshape(value, given), facts.canonical(_first_of_a_run(index) or index), axis)
 
 
 def _first_of_a_run(index: Node) -> Node | None:

@@ -23,7 +23,7 @@ def unrounded(taken: Sequence[Fusion]) -> dict[Fusion, Fusion]:
     """Each fusion whose sum every reader would widen anyway, as one that stores it in float32."""
     layers = [own for own in taken if own.chain.skeleton == MATMUL and not own.op.is_named]
     inside = {node for own in layers if not own.region.shared for node in own.region.inside if not kinds.is_view(node)}
-    stages = (stage for own in layers for stage in own.chain.stages)
+    stages = (stage for own in taken for stage in own.chain.stages)
     as_they_lie = set(nodes_in([flat(getattr(stage, name)) for stage in stages for name in stage.raw]))
 
     def is_only_widened(root: Node) -> bool:

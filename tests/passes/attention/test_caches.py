@@ -57,6 +57,11 @@ def test_any_slots(slots):
     assert_written_by_the_rotation(layer(write=assign), *inputs(slots))
 
 
+def test_an_assignment_at_batch_one():
+    *given, slots = inputs([7, 8])
+    assert_written_by_the_rotation(layer(write=assign), *(x[:1].clone() if x.ndim == 4 else x for x in given), slots)
+
+
 def test_a_slot_that_is_named_twice():
     """On a GPU, torch does not say which of two different tokens it keeps."""
     *new, keys, values, slots = inputs([4, 4])

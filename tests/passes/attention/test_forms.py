@@ -118,6 +118,11 @@ WRITTEN_OUT = {
     "a scale and no mask": lambda q, k, v, m: (q @ k.mT * 0.3).softmax(-1) @ v,
     "a soft cap": lambda q, k, v, m: weighted((q @ k.mT * 0.5 / 2).tanh() * 2 + as_bias(m, dtype=q.dtype), v),
     "a bias and a mask": lambda q, k, v, m: weighted((q @ k.mT + k[:, :, None, :, 0]).masked_fill(~m, -1e9), v),
+    "a subtracted mask": lambda q, k, v, m: weighted(q @ k.mT - (~m).to(q.dtype) * 1e4, v),
+    "a scale after the mask": lambda q, k, v, m: weighted((q @ k.mT).masked_fill(~m, -torch.inf) * 0.3, v),
+    "baddbmm": lambda q, k, v, m: weighted(
+        torch.baddbmm(as_bias(m[0], dtype=q.dtype), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3), v.flatten(0, 1)
+    ),
     "einsum": lambda q, k, v, m: torch.einsum("bhts,bhsd->bthd", torch.einsum("bhtd,bhsd->bhts", q, k).softmax(-1), v),
     "sums": lambda q, k, v, m: as_a_sum((as_a_sum(q, k.mT) * 0.3).softmax(-1), v),
 }
@@ -171,7 +176,7 @@ def with_sinks(query, key, value):
 
 DECLINED = {
     "sinks": (with_sinks, "more than a scale"),
-    "a scale after the mask": (lambda q, k, v: weighted((q @ k.mT + k[:, :, None, :, 0]) * 0.5 + 1, v), "more than a"),
+    "a square": (lambda q, k, v: weighted((q @ k.mT / 4).square(), v), "more than a scale"),
     "weights that are returned": (lambda q, k, v: ((w := (q @ k.mT).softmax(-1)) @ v, w), "used elsewhere"),
     "causal with more keys than queries": (lambda q, k, v: sdpa(q, k, v, is_causal=True), "causal"),
     "a wider result": (lambda q, k, v: weighted(q.bfloat16().float() @ k.mT, v), "different dtypes"),
@@ -233,6 +238,22 @@ def test_the_batch_the_tokens_and_the_length_stay_dynamic(fn):
         for given in (inputs(5, 2, 70), inputs(2, 11, 18)):
             assert_matches(compiled(*given), fn(*given))
     assert ran.total() == 2
+
+
+@torch.no_grad()
+def test_a_head_size_that_changes_compiles_as_often_as_stock():
+    compiled = torch.compile(sdpa, backend=fusewright.backend(**ALWAYS, provider="triton"))
+    for width, stance in ((16, "default"), (17, "default"), (18, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            given = [x.clone() for x in operands(width=width)]
+            assert_matches(compiled(*given), sdpa(*given))
+
+
+def test_a_query_that_is_a_residual_sum_keeps_its_dtype():
+    def fn(x, key, value, weight):
+        return F.scaled_dot_product_attention(*(own.float() for own in (x + x @ weight, key, value))).to(x.dtype)
+
+    assert_fused(fn, *operands(group=1, dtype=torch.bfloat16), randn(WIDTH, WIDTH, dtype=torch.bfloat16) / 4)
 
 
 def test_an_exported_program():

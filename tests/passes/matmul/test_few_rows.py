@@ -56,6 +56,14 @@ def test_a_norm_that_is_needed_elsewhere_stays():
     assert fused_ops(report) == {"linears": 1}
 
 
+@torch.no_grad()
+def test_a_lone_product_with_a_growing_operand_compiles_once():
+    compiled = torch.compile(F.linear, backend=fusewright.backend(**ALWAYS, provider="triton"), dynamic=True)
+    compiled(randn(4, K), randn(20, K))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(randn(4, K), randn(21, K)).shape == (4, 21)
+
+
 def test_two_layers_that_meet_in_one_sum():
     report = rewritten(lambda x, g, v, w, r: r + F.linear(x, v) + F.linear(x.sin(), w), *inputs(), provider="triton")
     assert fused_ops(report) == {"linears": 1, "chain": 1}
