@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fusewright import ops
+from fusewright.kernels import targets
 from fusewright.lowerings.providers import direct
 from tests.kernels.cases import CASES
 from tests.support import DEVICE, assert_matches, randn
@@ -39,7 +40,8 @@ def test_a_call_keeps_no_tensor_alive(provider):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_deep_and_narrow_matmul_is_summed_in_scratch_memory(dtype):
+def test_a_deep_and_narrow_matmul_is_summed_in_scratch_memory(dtype, monkeypatch):
+    monkeypatch.setattr(targets, "compute_units", lambda device: 132)
     for _ in range(2):
         x, weights = randn(3, 8192, dtype=dtype), [randn(n, 8192, dtype=dtype) / 90 for n in (16, 16, 24)]
         calls = [(ops.linears, x, weights, [None, weights[0][0, :16], None]), (ops.linear_glu, x, *weights[:2])]

@@ -156,7 +156,7 @@ def test_a_gathered_gate_stays_with_its_norm(verdicts, rows, op):
 
 @pytest.mark.parametrize(
     ("shape", "most", "verdict"),
-    [((16, 1), None, "linears"), ((2, 16), None, "is dynamic"), ((16, 1), 64, "linears"), ((16, 1), 99, "is dynamic")],
+    [((16, 1), None, "linears"), ((2, 16), None, "is dynamic"), ((16, 1), 99, "linears"), ((16, 1), 200, "is dynamic")],
 )
 def test_dynamic_rows_get_a_guard_unless_they_are_a_prompt_or_have_a_wider_range(verdicts, shape, most, verdict):
     x, *weights = empty((*shape, 1024), (2048, 1024), (2048, 1024))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusewright.common import private_torch
 from fusewright.common.sizes import Size, can_guard_on, count, hint, is_data_dependent, same
 from fusewright.ops.stages import attention as stages
 from fusewright.ops.stages.stage import Operand, Stage
@@ -146,7 +147,7 @@ def _as_it_is_used(stage: Stage, result: Node, sizes: Sequence[Size]) -> tuple[O
 def _may_be_lengths(widths: Sequence[Size], others: Sequence[Size]) -> bool:
     """Without `dynamic=True`, a size is symbolic only if it has changed or was marked."""
     symbolic = [size for size in widths if not same(size, hint(size))]
-    if not symbolic or symbolic[0].node.shape_env.settings.assume_static_by_default:
+    if not symbolic or private_torch.dynamo.config.assume_static_by_default:
         return bool(symbolic)
     return any(same(width, other) for width in symbolic for other in others)
 

@@ -26,6 +26,7 @@ from fusewright.passes.graph.values import (
     call,
     dtype,
     example,
+    named_arguments,
     op_of,
     shape,
     source,
@@ -173,11 +174,11 @@ def _scores_at(node: Any, steps: int) -> _Scores | None:
     if product := product_at(node):
         return _Scores(product, AxisMap.of(node))
     if node.target is aten.baddbmm.default:
-        addend, beta, alpha = source(node), node.kwargs.get("beta", 1), node.kwargs.get("alpha", 1)
+        addend, left, right, beta, alpha = named_arguments(node).values()
         if isinstance(beta, Node) or isinstance(alpha, Node):
             return None
         mask = _times(addend, beta) if beta else None
-        return _Scores(Product(node, *node.args[1:]), AxisMap.of(node), float(alpha), mask=mask)
+        return _Scores(Product(node, left, right), AxisMap.of(node), float(alpha), mask=mask)
     if is_cast(node):
         return _scores_at(source(node), steps - 1)
     if factor := factor_of(node):
