@@ -92,8 +92,7 @@ class _JointPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
 
     def __call__(self, graph: Graph) -> None:
         # Inductor calls this hook for inference too.
-        is_joint = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
-        if is_joint and self._fusion._settings.recognised_in(Phase.JOINT):
+        if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
             self._fusion._run(graph, Phase.JOINT)
 
     def uuid(self) -> str | None:
