@@ -27,3 +27,8 @@ def timing(result: Mapping[str, Any]) -> str:
 def ratio(results: Mapping[str, Mapping[str, Any]], above: str, below: str, key: str = "us") -> str:
     """Empty where either contender did not run."""
     return f"{results[above][key] / results[below][key]:.3f}" if above in results and below in results else ""
+
+
+def sites_fused(sites: Mapping[str, int]) -> str:
+    """Empty for a contender that looks for none."""
+    return f"{sites.get('fused', 0)} of {sum(sites.values())}" if sites else ""

@@ -1,19 +1,49 @@
-"""Liger's kernels for the workloads it has an op for. Its forward functions are called directly, without autograd."""
+"""Liger's kernels for the workloads it has an op for, called directly and without autograd, and its patched models."""
 
+import copy
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.options import Options
 from benchmarks.workloads import Contender
 
 
+def can_run(device: str) -> bool:
+    return device == "cuda" and find_spec("liger_kernel") is not None
+
+
 def rival(options: Options, function: Callable[..., Any], **fields: Any) -> dict[str, Contender]:
     """Empty where Liger cannot run."""
-    usable = options.device == "cuda" and find_spec("liger_kernel") is not None
-    return {"liger": Contender(function, **fields)} if usable else {}
+    return {"liger": Contender(function, **fields)} if can_run(options.device) else {}
+
+
+def patched(model: nn.Module) -> Callable[..., Any]:
+    """The model as `Trainer(use_liger_kernel=True)` runs it. In training it returns no logits.
+
+    Liger patches both the model and its source module. Here it gets a twin with the same weights, and the module is
+    patched only during a call, so that neither the float32 reference nor a later case runs Liger's kernels.
+    """
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    source = sys.modules[type(model).__module__]
+    originals = dict(vars(source))
+    try:
+        _apply_liger_kernel_to_instance(model=twin)
+        patches = {name: vars(source)[name] for name, value in originals.items() if vars(source)[name] is not value}
+    finally:
+        vars(source).update(originals)
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        with mock.patch.multiple(source, **patches):
+            return twin(*arguments, **keywords)
+
+    return forward
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from benchmarks import chart, cli, profiling, timing
 from benchmarks.contenders import check, checked_contenders
 from benchmarks.options import Options
+from benchmarks.suites.drift import training
 from benchmarks.workloads import Contender, Workload
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
@@ -51,6 +52,21 @@ def test_serving_drift_and_passes(run):
     for row in record["suites"]["passes"].values():
         result = row["contenders"]["always"]
         assert 0 < result["shallow"]["fused_ops"] < result["deep"]["fused_ops"]
+
+
+def test_a_loss_that_strays_from_eagers_is_a_failure(run, monkeypatch, capsys):
+    def compiled(model, name, options):
+        model.model.norm.weight.data *= 1 if name == "stock" else 10
+        return model
+
+    monkeypatch.setattr(training, "compiled", compiled)
+    status, record = run("drift --only training --contenders stock fusewright")
+
+    output, stock = capsys.readouterr(), record["suites"]["drift"]["training"]["contenders"]["stock"]
+    assert status == 1
+    assert (len(stock["losses"]), stock["largest_gap"]) == (3, 0)
+    assert "| contender | first loss | final loss | largest gap to eager |" in output.out
+    assert "FAILED drift/training (fusewright): its loss strays" in output.err
 
 
 def test_matmuls(run):

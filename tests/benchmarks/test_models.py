@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import signal
+import sys
 import traceback
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -13,12 +14,14 @@ import pytest
 import torch
 from torch.autograd import DeviceType
 from torch.utils._pytree import tree_leaves
+from transformers.models.llama import modeling_llama
 
 from benchmarks import cli, gpu_lock, profiling, timing
 from benchmarks.contenders import relative_error
 from benchmarks.options import Options
 from benchmarks.suites.models import SUITE, cases, clocks, schedule, workers
 from benchmarks.suites.models.cases import CASES
+from benchmarks.workloads import liger
 from benchmarks.workloads.models import decoders, generating
 
 SMALL, FULL_SIZE = Options("cpu", small=True), Options("meta")
@@ -166,6 +169,56 @@ def test_a_step_is_repeated_only_after_a_reset():
 
     assert not torch.equal(second, first)
     assert torch.equal(step(), first)
+
+
+@pytest.mark.parametrize(
+    ("variant", "count", "dtype", "passes"),
+    [("checkpointed", 24, torch.bfloat16, 2), ("lora", 28, torch.float32, 1), ("autocast", 24, torch.float32, 1)],
+)
+def test_a_variant_of_training_is_what_its_name_says(variant, count, dtype, passes):
+    needs_its_package(name := f"train-qwen3-0.6b-{variant}")
+    task = CASES[name].build(SMALL)
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=attention) as spy:
+        logits, gradients = task.bind(None)()
+
+    assert task.shape == "2 layers, 4 × 24"
+    assert (logits.dtype, spy.call_count) == (torch.bfloat16, 2 * passes)
+    assert [gradient.dtype for gradient in gradients] == [dtype] * count
+    assert all(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize(("device", "found", "runs"), [("cuda", 1, True), ("cuda", None, False), ("cpu", 1, False)])
+def test_liger_needs_its_package_and_a_gpu(device, found, runs, monkeypatch):
+    monkeypatch.setattr(liger, "find_spec", lambda name: found)
+
+    assert ("liger" in CASES["train-llama-1b"].contenders(SUITE.default_contenders, device)) == runs
+
+
+def test_ligers_patches_reach_neither_the_reference_nor_a_later_case(local_workers, monkeypatch):
+    rope, unpatched = modeling_llama.apply_rotary_pos_emb, modeling_llama.LlamaForCausalLM.forward
+    their_rope, their_losses = mock.Mock(side_effect=rope), []
+
+    def patch_as_liger_does(model):
+        def forward(*arguments, **keywords):
+            their_losses.append(unpatched(model, *arguments, **keywords).loss)
+            return SimpleNamespace(loss=their_losses[-1], logits=None)
+
+        modeling_llama.apply_rotary_pos_emb, model.forward = their_rope, forward
+
+    package = SimpleNamespace(_apply_liger_kernel_to_instance=patch_as_liger_does)
+    for name in ("liger_kernel.transformers", "liger_kernel.transformers.monkey_patch"):
+        monkeypatch.setitem(sys.modules, name, package)
+    monkeypatch.setattr(liger, "can_run", lambda device: True)
+
+    ((_, row),) = SUITE.measure_together(["train-llama-1b"], ["liger"], SMALL)
+
+    assert not row["errors"]
+    assert list(row["contenders"]["liger"]["error"]) == ["gradients"]
+    assert their_rope.call_count == 2 * len(their_losses) > 0
+    assert {call.args[0].dtype for call in their_rope.call_args_list} == {torch.bfloat16}
+    assert modeling_llama.apply_rotary_pos_emb is rope
 
 
 def test_padded_prompts_end_together():

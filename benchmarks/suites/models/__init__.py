@@ -13,6 +13,6 @@ SUITE = Suite(
     cases=list(CASES),
     measure_together=measure_together,
     tabulate=tabulate,
-    default_contenders=("stock", "fusewright"),
+    default_contenders=("stock", "fusewright", "liger"),
     extra_contenders=("eager", "tuned", "tuned-fusewright", "always"),
 )

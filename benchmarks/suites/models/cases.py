@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.options import Options
 from benchmarks.suites.models.clocks import Clock, DeviceTime, HostTime, KernelTime, ReplayTime, TokenTime
+from benchmarks.workloads import liger
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.models import Task, decoders, diffusion, seq2seq
 from benchmarks.workloads.models.decoders import Decoder, llama_1b, qwen3_8b, qwen3_600m, qwen3_moe
@@ -28,8 +29,9 @@ class Case:
     extra_contenders: tuple[str, ...] = ()
     package: str | None = None  # an optional one that it needs
 
-    def contenders(self, asked: Sequence[str]) -> list[str]:
-        return [name for name in asked if name in ("eager", "stock", "fusewright", *self.extra_contenders)]
+    def contenders(self, asked: Sequence[str], device: str) -> list[str]:
+        offered = ("eager", "stock", "fusewright", *self.extra_contenders)
+        return [name for name in asked if name in offered and (name != "liger" or liger.can_run(device))]
 
     def clock_on(self, device: str) -> type[Clock]:
         return self.clock if device == "cuda" or self.clock.times_the_host else HostTime
@@ -48,7 +50,12 @@ def _decode(decoder: Decoder, batch: int, cache_length: int, effort: int, **how:
     return Case(build, effort, ReplayTime, TUNED)
 
 
+def _beside_liger(decoder: Decoder, effort: int, **how: Any) -> Case:
+    return Case(partial(training_step, decoder=decoder, **how), effort, DeviceTime, ("liger",))
+
+
 _generation = partial(generation, decoder=qwen3_600m)
+_shallow_training = partial(training_step, decoder=qwen3_600m, layers=8)
 
 CASES: dict[str, Case] = {
     "decode-qwen3-0.6b-1": _decode(qwen3_600m, 1, 256, effort=28),
@@ -73,9 +80,12 @@ CASES: dict[str, Case] = {
     "generate-16-padded": Case(partial(_generation, batch=16, prompt=1920, padded=True), 28, TokenTime),
     "generate-4": Case(partial(_generation, batch=4, prompt=512), 28, TokenTime),
     "generate-4-after-3": Case(partial(_generation, batch=4, prompt=512, after=(3, 40)), 80, TokenTime),
-    "train-qwen3-0.6b": Case(partial(training_step, decoder=qwen3_600m), 70, DeviceTime),
-    "train-qwen3-0.6b-padded": Case(partial(training_step, decoder=qwen3_600m, padded=True), 70, DeviceTime),
-    "train-llama-1b": Case(partial(training_step, decoder=llama_1b), 35, DeviceTime),
+    "train-qwen3-0.6b": _beside_liger(qwen3_600m, effort=70),
+    "train-qwen3-0.6b-padded": _beside_liger(qwen3_600m, effort=70, padded=True),
+    "train-llama-1b": _beside_liger(llama_1b, effort=35),
+    "train-qwen3-0.6b-checkpointed": Case(partial(_shallow_training, checkpointed=True), 28, DeviceTime),
+    "train-qwen3-0.6b-lora": Case(partial(_shallow_training, lora=True), 32, DeviceTime, package="peft"),
+    "train-qwen3-0.6b-autocast": Case(partial(_shallow_training, autocast=True), 24, DeviceTime),
     "prefill-llama-1b-padded": Case(partial(prefill, decoder=llama_1b), 14, DeviceTime),
     **{f"train-{name}-block": Case(partial(block_with_backward, builder=BLOCKS[name]), 20) for name in ("flux", "wan")},
     **{

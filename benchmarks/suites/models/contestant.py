@@ -35,13 +35,15 @@ class Contestant:
         options, on_gpu = self._options, self._options.device == "cuda"
         if self._case.package:
             import_module(self._case.package)  # which takes seconds, so not under the lock
+        if self._name == "liger":
+            import_module("liger_kernel.transformers.monkey_patch")
         with ExitStack() as modes:
             modes.enter_context(benchmark_mode())
             modes.enter_context(cold_compiler())
             with alone_on_the_gpu():
                 self._task = self._case.build(options)
                 with compile_figures() as figures:
-                    self._run = self._task.bind(self._compiler())
+                    self._run = self._task.bind_liger() if self._name == "liger" else self._task.bind(self._compiler())
                     self._run()
                 self._clock = self._case.clock_on(options.device)(self._run, self._task.reset, options)
                 memory = {"peak_bytes": self._clock.peak_bytes()} if on_gpu else {}

@@ -20,7 +20,7 @@ TOLERANCE = 0.5
 
 def measure_together(cases: Sequence[str], names: Sequence[str], options: Options) -> Iterator[tuple[str, Row]]:
     """A case takes a job for each contender. Those that only some cases have come on top."""
-    fewest = min(len(CASES[case].contenders(names)) for case in cases)
+    fewest = min(len(CASES[case].contenders(names, options.device)) for case in cases)
     threads = ThreadPoolExecutor(max(1, options.jobs // max(1, fewest)))
     with closing(Pool(options)) as pool:
         try:
@@ -37,7 +37,7 @@ def _row(pool: Pool, case: str, names: Sequence[str], options: Options) -> Row:
     if obstacle := CASES[case].obstacle(options.device):
         return {"contenders": {}, "errors": {}, "skipped": obstacle}
     try:
-        _measure(team, pool, case, CASES[case].contenders(names), options)
+        _measure(team, pool, case, CASES[case].contenders(names, options.device), options)
     except Exception:
         team.errors["case"] = traceback.format_exc()
     team.disband(pool)

@@ -43,9 +43,8 @@ def _kernel_columns(result: Mapping[str, Any]) -> dict[str, str]:
 def _compile_columns(result: Mapping[str, Any]) -> dict[str, str]:
     if "graphs" not in result:
         return {}
-    sites = result["sites"]
     return {
         "compile, s": tables.number(result["compile_seconds"]),
         "graphs": str(result["graphs"]),
-        "sites fused": f"{sites.get('fused', 0)} of {sum(sites.values())}" if sites else "",
+        "sites fused": tables.sites_fused(result["sites"]),
     }

@@ -28,6 +28,7 @@ class Task:
     # Either gives it a floor: a count of the bytes that it must move, or a call that does only the unavoidable work.
     least_bytes: Callable[[], int] | None = None
     least_work: Callable[[], Any] | None = None
+    bind_liger: Callable[[], Callable[..., Any]] | None = None  # as `bind`, with Liger's patches and no compiler
 
 
 def inference(shape: str, module: nn.Module, inputs: Inputs, original: nn.Module | None = None) -> Task:

@@ -1,4 +1,4 @@
-"""Blocks and single linears with a PEFT LoRA that is not merged."""
+"""Blocks, single linears and decoders with a PEFT LoRA that is not merged."""
 
 import dataclasses
 from functools import partial
@@ -24,6 +24,14 @@ def linear_with_lora(options: Options, rows: int, depth: int, columns: int) -> T
     linear, x = build(options, lambda: nn.Linear(depth, columns)), randn(options, rows, depth)
     task = inference(f"{rows} × {depth} × {columns}", _with_adapters(nn.Sequential(linear)), (x,))
     return dataclasses.replace(task, least_work=partial(linear, x))
+
+
+def with_trainable_adapters(decoder: nn.Module) -> nn.Module:
+    """PEFT's defaults: float32 adapters on a frozen base. They are random, or half of the gradients would be zero."""
+    from peft import LoraConfig, get_peft_model
+
+    how = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "init_lora_weights": False}
+    return get_peft_model(decoder, LoraConfig(r=RANK, lora_alpha=RANK, **how))
 
 
 def _with_adapters(module: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """Forward and backward with no optimizer, and the prefill of a padded batch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,36 +10,57 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.options import Options
-from benchmarks.workloads import Builder, Inputs
+from benchmarks.workloads import Builder, Inputs, liger
 from benchmarks.workloads.models import Comparisons, Task, compile_with, in_float32, shape_of, upcast
 from benchmarks.workloads.models.decoders import Decoder, random_tokens, right_padded_mask
+from benchmarks.workloads.models.lora import with_trainable_adapters
+from benchmarks.workloads.tensors import DTYPE
 
 LENGTHS = (2048, 1900, 1500, 1100)  # of the sequences in a padded batch
 IGNORED_LABEL = -100
 
-Step = tuple[Any, tuple[Tensor, ...]]  # an output, and the gradients
+Step = tuple[Any, tuple[Tensor, ...]]  # an output, which Liger does not give, and the gradients
 
 
-def training_step(options: Options, decoder: Decoder, padded: bool = False) -> Task:
-    model = decoder(options).train().requires_grad_()
+def training_step(
+    options: Options,
+    decoder: Callable[..., Any],
+    layers: int | None = None,
+    padded: bool = False,
+    checkpointed: bool = False,
+    lora: bool = False,
+    autocast: bool = False,
+) -> Task:
+    """`layers` cuts the decoder short. Under `autocast` its weights are float32."""
+    model = (decoder(options, layers=layers) if layers else decoder(options)).requires_grad_()
     tokens, mask = _padded_batch(options, model)
     labels = tokens.masked_fill(mask == 0, IGNORED_LABEL) if padded else tokens
+    model = model.float() if autocast else model
+    model = (with_trainable_adapters(model) if lora else model).train()
+    _set_checkpointing(model, checkpointed)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
 
     @torch.enable_grad()
-    def step(forward: Callable[..., Any]) -> Step:
-        result = forward(tokens, attention_mask=mask if padded else None, labels=labels, use_cache=False)
-        loss, last_logits = result.loss, result.logits[0, -1].detach().clone()
+    def step(forward: Callable[..., Any], autocast: bool = autocast) -> Step:
+        with torch.autocast(tokens.device.type, DTYPE) if autocast else nullcontext():
+            result = forward(tokens, attention_mask=mask if padded else None, labels=labels, use_cache=False)
+        loss, last_logits = result.loss, None if result.logits is None else result.logits[0, -1].detach().clone()
         del result  # the logits take gigabytes
-        return last_logits, torch.autograd.grad(loss, list(model.parameters()))
+        return last_logits, torch.autograd.grad(loss, trained)
 
     def compare(actual: Step) -> Comparisons:
-        model.gradient_checkpointing_enable()  # or the activations would fill most of a GPU
+        _set_checkpointing(model, True)  # or the activations would fill most of a GPU
         with in_float32(model):
-            exact = step(model)
-        model.gradient_checkpointing_disable()
-        return _side_by_side(actual, exact)
+            exact = step(model, autocast=False)
+        _set_checkpointing(model, checkpointed)
+        return {what: pair for what, pair in _side_by_side(actual, exact).items() if pair[0] is not None}
 
-    return Task(shape_of(tokens), lambda compiler: partial(step, compile_with(compiler, model)), compare)
+    return Task(
+        f"{model.config.num_hidden_layers} layers, {shape_of(tokens)}" if layers else shape_of(tokens),
+        lambda compiler: partial(step, compile_with(compiler, model)),
+        compare,
+        bind_liger=lambda: partial(step, liger.patched(model)),
+    )
 
 
 def prefill(options: Options, decoder: Decoder) -> Task:
@@ -73,6 +95,14 @@ def block_with_backward(options: Options, builder: Builder) -> Task:
             return _side_by_side(actual, step(block, upcast(inputs)))
 
     return Task(workload.shape, lambda compiler: partial(step, compile_with(compiler, block), inputs), compare)
+
+
+def _set_checkpointing(model: Any, enabled: bool) -> None:
+    if enabled:
+        model.gradient_checkpointing_enable()
+        model.disable_input_require_grads()  # only reentrant checkpoints need that hook, and it breaks the graph
+    else:
+        model.gradient_checkpointing_disable()
 
 
 def _activations(inputs: Inputs) -> list[Tensor]:

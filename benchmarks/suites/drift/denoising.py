@@ -1,7 +1,7 @@
-"""The drift suite: how far a denoising loop in bf16 ends from the same loop in fp32."""
+"""How far a denoising loop in bf16 ends from the same loop in fp32."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import mean
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from benchmarks import tables
 from benchmarks.contenders import checked_contenders, relative_error
 from benchmarks.options import Options
-from benchmarks.suites import Row, Suite
+from benchmarks.suites import Row
 from benchmarks.workloads import Inputs
 from benchmarks.workloads.denoiser import denoiser
 
@@ -26,7 +26,7 @@ def denoise(model: Callable[..., Any], inputs: Inputs, steps: int) -> torch.Tens
     return video
 
 
-def measure(case: str, names: Sequence[str], options: Options) -> Row:
+def measure(names: Sequence[str], options: Options) -> Row:
     workload = denoiser(options)
     contenders, errors = checked_contenders(workload, names, options)
     steps = options.repeats(STEPS)
@@ -43,8 +43,7 @@ def measure(case: str, names: Sequence[str], options: Options) -> Row:
     return {"shape": workload.shape, "steps": steps, "contenders": results, "errors": errors}
 
 
-def tabulate(rows: Mapping[str, Row]) -> str:
-    (row,) = rows.values()
+def tabulate(row: Row) -> str:
     lines = [
         {
             "contender": name,
@@ -55,12 +54,3 @@ def tabulate(rows: Mapping[str, Row]) -> str:
         for name, result in row["contenders"].items()
     ]
     return f"Relative error against fp32 after {row['steps']} steps ({row['shape']}).\n\n{tables.markdown(lines)}"
-
-
-SUITE = Suite(
-    cases=("denoising",),
-    measure=measure,
-    tabulate=tabulate,
-    default_contenders=("eager", "stock", "fusewright"),
-    extra_contenders=("tuned", "always"),
-)
