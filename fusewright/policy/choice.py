@@ -129,7 +129,7 @@ class Choice:
 
 def _width(fusion: Fusion) -> tuple[int, ...]:
     placed = sum(output.into is not None for output in fusion.chain.outputs)
-    return len(fusion.matches), len(fusion.region.inside), fusion.op.is_named, len(fusion.chain.stages), placed
+    return len(fusion.matches), len(fusion.region.inside), placed, fusion.op.is_named, len(fusion.chain.stages)
 
 
 def _early_roots(fusion: Fusion) -> Sequence[Node]:

@@ -137,7 +137,7 @@ def test_a_real_block():
 def test_a_whole_model():
     model, _ = ZOO["qwen3"](device=DEVICE)
     calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]
-    assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"linears": 1, "qk_rope": 1, "linear_glu": 1})
+    assert_dynamic(lambda ids: model(ids).last_hidden_state, calls, {"qk_rope": 1, "chain": 4})
 
 
 SPLIT_INTO_HEADS = {
