@@ -1,12 +1,18 @@
 """Each example runs as a script, and fuses what it says. The quickstart and the collectives' are tested elsewhere."""
 
 import json
+import logging
+import os
 import re
 import runpy
 import sys
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+from accelerate.state import AcceleratorState
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -63,9 +69,9 @@ def test_inspection(run, tmp_path):
     assert "qk_rope on" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
-def test_generate(run, tmp_path):
-    """On a one-layer model with random weights, in place of the pretrained one."""
+@pytest.fixture
+def tiny_model(tmp_path):
+    """The folder of a one-layer model with random weights, in place of the pretrained one."""
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(
@@ -75,8 +81,29 @@ def test_generate(run, tmp_path):
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, eos_token_id=None, initializer_range=0.5, **sizes))
     for part in (tokenizer, model):
         part.save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
 
-    printed = run("generate.py", "model")
+
+@pytest.mark.slow
+def test_finetune(run, tiny_model, caplog, request, monkeypatch):
+    caplog.set_level(logging.INFO, "fusewright")  # which restores the level afterwards
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    monkeypatch.setattr("transformers.training_args.enable_tf32", lambda _: None)  # which would reach later tests
+
+    # A hit in the cache would skip the passes, and Trainer leaves its settings in the environment.
+    with torch._inductor.config.patch(fx_graph_cache=False), mock.patch.dict(os.environ):
+        printed = run("finetune.py", tiny_model)
+
+    losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", printed)]
+    assert len(losses) == 4 and all(later < earlier for earlier, later in pairwise(losses))
+    fused = [int(count) for count in re.findall(r"(\d+) fused", caplog.text)]
+    assert len(fused) >= 2  # the forward graph and the backward one
+    assert DEVICE != "cpu" or any(fused)
+
+
+@pytest.mark.slow
+def test_generate(run, tiny_model):
+    printed = run("generate.py", tiny_model)
 
     assert re.search(r"1×  attention +fused", printed)
     assert len(set(printed.splitlines()[1].split())) > 2
