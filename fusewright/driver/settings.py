@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from fusewright.ops.definition.registry import provider_named
-from fusewright.passes.families import ARITHMETIC, RULES, check, names
+from fusewright.passes.families import ARITHMETIC, GRADIENTS, RULES, check, names
 from fusewright.passes.sites.family import Family, Phase
 
 
@@ -21,7 +21,7 @@ class Settings:
 
     def recognised_in(self, phase: Phase) -> list[Family]:
         rules = [rule.family for name, rule in RULES.loaded().items() if name in self.families]
-        return [family for family in (*ARITHMETIC, *rules) if family.phase is phase]
+        return [family for family in (*ARITHMETIC, GRADIENTS, *rules) if family.phase is phase]
 
     @staticmethod
     def parse(given: dict[str, Any]) -> Settings:

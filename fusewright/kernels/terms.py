@@ -95,8 +95,20 @@ class Load(Term):
         return hash(self._source)
 
     @property
-    def _source(self) -> tuple[int, int]:
+    def _source(self) -> tuple[int, ...]:
         return id(self.tensor), id(self.window)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class InRuns(Load):
+    """A table that repeats in each run of lanes, or else a row with the halves of each run swapped."""
+
+    run: int
+    swaps_halves: bool = False
+
+    @property
+    def _source(self) -> tuple[int, ...]:
+        return id(self.tensor), self.run, self.swaps_halves
 
 
 def load(tensor: Tensor, window: tuple[Size, Size] | None = None) -> Load:
@@ -146,6 +158,10 @@ class Largest(Reduction):
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Mean(Sum):
     heads_axis: int | None  # another axis that it is taken over
+
+
+class DownRows(Term):
+    """The sum of its argument over the rows that its write has no place for."""
 
 
 class Pairing(NamedTuple):

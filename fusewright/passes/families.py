@@ -7,6 +7,7 @@ from fusewright.ops.definition.definition import DEFINITIONS
 from fusewright.passes.attention import few_queries
 from fusewright.passes.collectives import all_to_all, dual_all_reduce
 from fusewright.passes.glu import gated_products
+from fusewright.passes.gradients import backward
 from fusewright.passes.matmul import a8w8, linear_gelu, projections
 from fusewright.passes.norm import modulation, residual_gate
 from fusewright.passes.quantize import rounding
@@ -17,6 +18,7 @@ from fusewright.passes.sites.family import Family
 _HOMES = rotations, gated_products, modulation, residual_gate, a8w8, rounding, linear_gelu, projections, few_queries
 
 ARITHMETIC: list[Family] = [home.FAMILY for home in _HOMES]
+GRADIENTS = backward.FAMILY  # its sites count in the families of their forward chains
 COLLECTIVES = {"dual_all_reduce": dual_all_reduce.recognise, "all_to_all": all_to_all.recognise}
 RULES = EntryPoints("rule", lambda: {*built_in(), *DEFINITIONS}, Rule)
 

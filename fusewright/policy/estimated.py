@@ -13,7 +13,7 @@ from fusewright.ops.definition.provider import Provider
 from fusewright.ops.stages.linear import Matmul
 from fusewright.ops.stages.stage import ATTENTION
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy import attention, matmuls, memory_bound
+from fusewright.policy import attention, gradients, matmuls, memory_bound
 from fusewright.policy.costs import NEIGHBOURS, Saving
 from fusewright.policy.interface import Gain, Refusal
 
@@ -51,6 +51,8 @@ def saving(call: Call, around: Surroundings) -> Saving | None:
 def _model_of(call: Call) -> ModuleType:
     if any(isinstance(stage, Matmul) for stage in call.chain.stages):
         return matmuls
+    if gradients.has_sums(call.chain):
+        return gradients
     return attention if call.chain.skeleton == ATTENTION else memory_bound
 
 

@@ -22,15 +22,15 @@ _MARGIN, _UNMEASURED_MARGIN = 1.02, 1.25
 _IN_COMPLEX_NUMBERS = Stock(4.0, launches=3)  # which Inductor leaves to eager ops
 _WITH_SCATTERS = 1.3
 
-_AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
+AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
-    floor, stock = _floor(call.chain) / BYTES_PER_US, _stock(call.chain, around)
+    floor, stock = floor_of(call.chain) / BYTES_PER_US, _stock(call.chain, around)
     theirs = floor * stock.slowdown + stock.launches * LAUNCH_US * (stock.slowdown if stock.slows_small_launches else 1)
     affordable = theirs / (_MARGIN if tuning.is_measured(call.device) else _UNMEASURED_MARGIN)
     if floor + LAUNCH_US > affordable:
-        return Refusal(_AT_THE_FLOOR)
+        return Refusal(AT_THE_FLOOR)
 
     launches = [launch for launch in triton.plan(call, call.chain.empty_outputs()) if hint(launch.programs)]
     if not all(launch.is_vectorised for launch in launches) or not all(map(_has_aligned_rows, call.chain.activations)):
@@ -38,17 +38,17 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
     starting = sum(hint(launch.programs) for launch in launches) * _PROGRAM_US
     ours = max(floor, starting) + len(launches) * LAUNCH_US
     if ours > affordable:
-        return Refusal("each token has too few channels to keep the kernel busy" if starting > floor else _AT_THE_FLOOR)
+        return Refusal("each token has too few channels to keep the kernel busy" if starting > floor else AT_THE_FLOOR)
     ours += _lost(call.chain, around).microseconds
     return Refusal(NEIGHBOURS) if ours > affordable else Gain(theirs - ours)
 
 
 def saving(call: Call, around: Surroundings) -> Saving:
     stock, lost = _stock(call.chain, around), _lost(call.chain, around)
-    return Saving(_floor(call.chain) * (stock.slowdown - 1) - lost.bytes, stock.launches - 1 - lost.launches)
+    return Saving(floor_of(call.chain) * (stock.slowdown - 1) - lost.bytes, stock.launches - 1 - lost.launches)
 
 
-def _floor(chain: Chain) -> int:
+def floor_of(chain: Chain) -> int:
     """The bytes that must be read and written for what the chain computes."""
     parts = [(part, output) for output in chain.outputs for part in parts_of(output) if isinstance(part, Stage)]
     written = (count(chain.described[part].shape) * chain.described[output].dtype.itemsize for part, output in parts)

@@ -24,9 +24,11 @@ from fusewright.ops.stages.linear import Linear
 from fusewright.ops.stages.norm import Norm
 from fusewright.ops.stages.pointwise import OPERATIONS, Pointwise
 from fusewright.ops.stages.rotate import Rotate
+from fusewright.ops.stages.rotate_runs import RotateRuns
 from fusewright.ops.stages.scatter import Scatter
 from fusewright.ops.stages.stage import ROWS, STAGES
 from fusewright.ops.stages.store import Store
+from fusewright.ops.stages.sums import ColumnSum, RowSum
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -43,8 +45,14 @@ def row_chain():
     scale = Gather(empty(3, 256), empty(64, dtype=torch.int64))
     x = Norm(every_operation(x, empty(256)), "layer", 0.0, eps, scale=scale)
     for stage in (own for own in STAGES.values() if own.skeletons[:1] == (ROWS,) and own.field_names() == ["x"]):
-        x = stage(x)
+        x = Pointwise("add", (x, stage(x)))
     return Chain(Store(x, into=empty(70, 256), cuts=((0, 6, None, 1),)))
+
+
+def gradient_chain():
+    x, tables = empty(2, 64, 1536), (empty(64, 128), empty(64, 128))
+    turned = Pointwise("add", tuple(RotateRuns(x, *tables, interleaved) for interleaved in (False, True)))
+    return Chain(Store(Pointwise("mul", (x, RowSum(turned)))), *(Store(ColumnSum(turned, n)) for n in ((0, 1), (1,))))
 
 
 def rotary_chain():
@@ -87,6 +95,7 @@ def with_host_scalars_by_value(launch, literal_sizes):
 if __name__ == "__main__":
     with assuming(target := target_named(sys.argv[1])):
         found = launches(row_chain()) + launches(rotary_chain()) + launches(cache_chain())
+        found += launches(gradient_chain())
         with mock.patch.object(Rows, "launches", lambda rows: [rows.sweeping()]):
             found += launches(row_chain())
         for chain in (split_matmul_chain, one_row_chain, attention_chain) if sys.argv[2] == "with matmuls" else ():

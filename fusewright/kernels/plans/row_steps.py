@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusewright.common.sizes import count, same
 from fusewright.kernels import terms
-from fusewright.kernels.source import Body, as_tuple
-from fusewright.kernels.terms import LanesBefore, Largest, Load, Mean, Picked, Reduction, Term, Write
+from fusewright.kernels.source import Body, as_tuple, pure_function
+from fusewright.kernels.terms import InRuns, LanesBefore, Largest, Load, Mean, Picked, Reduction, Sum, Term, Write
 
 _LEAST_INT32 = -(2**31)
 
@@ -18,18 +18,27 @@ _LEAST_INT32 = -(2**31)
 class Steps:
     """`places` says where each term's operand is in the skeleton's tuple. The outputs come first there."""
 
-    def __init__(self, writes: Sequence[Write], places: Mapping[Term, int], align: int, holds: bool) -> None:
-        self.per_row: list[Any] = []
-        self.per_block: list[Any] = []
+    def __init__(
+        self,
+        writes: Sequence[Write],
+        places: Mapping[Term, int],
+        align: int,
+        holds: bool,
+        summands: Sequence[Term] = (),
+    ) -> None:
+        self._per_row: list[Any] = []
+        self._per_block: list[Any] = []
+        self._summands = summands  # of sums down the rows, which the last step leaves in registers
         self._writes, self._places, self._align, self._holds = writes, places, align, holds
         self._known: list[Term] = []  # the skeleton's two tuples
         self._held: list[Term] = []
         self._unwritten = list(range(len(writes)))
 
-        everything = terms.in_order(write.value for write in writes)
+        everything = terms.in_order([*(write.value for write in writes), *summands])
         reductions = [term for term in everything if isinstance(term, Reduction)]
         if holds:  # checking an index waits for it, so the row's own loads go first
-            first = terms.of_kind(Load, reductions[:1] or everything)
+            is_a_gradient = any(type(own) is Sum for own in reductions)  # each of its sums would wait for a load
+            first = terms.of_kind(Load, everything if is_a_gradient else reductions[:1] or everything)
             self._add(values=[load for load in first if _is_streamed(load, writes[0].out)])
         for place, reduction in enumerate(reductions):
             self._add(_row_values(everything, waiting=reductions[place:]), reduction=reduction)
@@ -39,7 +48,12 @@ class Steps:
                 self._add(stores=ready)
         if holds and reductions:  # a row's own result fills only part of a cache line, which is slow, so it goes first
             self._add(stores=[at for at in self._unwritten if _is_per_row(writes[at]) and not writes[at].is_in_place])
-        self._add(_row_values(everything, waiting=()), stores=self._unwritten)
+        self._add(_row_values(everything, waiting=()), summands, stores=self._unwritten)
+
+    def slots(self) -> dict[str, Any]:
+        at_the_end = {"known": self._known, "held": self._held}
+        summands = tuple(pure_function(term, at_the_end) for term in self._summands)
+        return {"PER_ROW": tuple(self._per_row), "PER_BLOCK": tuple(self._per_block), "SUMMANDS": summands}
 
     def _lone_weight(self, everything: Sequence[Term]) -> list[Load]:
         """Left until it is needed, its blocks would be waited for one by one. Several would take too many registers."""
@@ -58,7 +72,7 @@ class Steps:
 
         row = self._body(row_values, [at for at in stores if at not in whole], "store_per_row({}, at, valid, {})")
         found = as_tuple([*row.computed.values()])
-        self.per_row.append(row.function("operands, at, valid, width, known, zeros", f"{found}, {start}"))
+        self._per_row.append(row.function("operands, at, valid, width, known, zeros", f"{found}, {start}"))
         self._known += row.computed
 
         block = self._body(values, whole, f"store_block({{}}, at, lanes, valid & inside, {{}}, {self._align})")
@@ -69,7 +83,7 @@ class Steps:
             partial = f"partial + tl.where(inside, {block.name_of(reduction.args[0])}, 0.0)"
         kept = block.computed if self._holds else {}
         parameters = "operands, at, valid, lanes, inside, known, held, partial"
-        self.per_block.append(block.function(parameters, f"{as_tuple([*kept.values()])}, {partial}"))
+        self._per_block.append(block.function(parameters, f"{as_tuple([*kept.values()])}, {partial}"))
         self._held += kept
         self._known.append(_Partial("", (reduction,) if reduction else ()))
         self._unwritten = [at for at in self._unwritten if at not in stores]
@@ -95,6 +109,9 @@ class Steps:
                 return f"picked({operand}, at, valid, {term.clamps})"
             case LanesBefore():
                 return f"lanes < {operand}[0]"
+            case InRuns():
+                lanes = f"{'in_other_half' if term.swaps_halves else 'in_run'}(lanes, {term.run})"
+                return f"load_block({operand}, at, {lanes}, valid & inside, {self._align})"
         assert isinstance(term, Load)
         at = args[0] if args else "at"
         if term.tensor.device != self._writes[0].out.device:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +9,11 @@ from fusewright.common.errors import UnsupportedError
 from fusewright.common.sizes import Size, count, hint, same, same_shape
 from fusewright.kernels import strides, terms, tuning
 from fusewright.kernels.bets import Bet
-from fusewright.kernels.launch import VECTOR, Constant, Launch, Written, blocks, power_of_two_above
+from fusewright.kernels.launch import VECTOR, Constant, Launch, blocks, power_of_two_above
+from fusewright.kernels.plans import columns
+from fusewright.kernels.plans.row_operands import RowOperands
 from fusewright.kernels.plans.row_steps import Steps
-from fusewright.kernels.terms import LanesBefore, Load, Picked, Reduction, Term, Write
+from fusewright.kernels.terms import DownRows, Term, Write
 from fusewright.kernels.triton.rows import fusewright_rows, fusewright_sweeps
 
 _MAX_WIDTH = 32768  # a wider row no longer fits in registers
@@ -22,6 +23,8 @@ _ANY_WIDTH_BLOCK = 128
 
 def plan(writes: Sequence[Write], table: str) -> list[Launch]:
     """Writes that share any work share a launch."""
+    if sums := [write for write in writes if isinstance(write.value, DownRows)]:
+        return columns.plan([write for write in writes if not isinstance(write.value, DownRows)], sums)
     groups: list[tuple[list[Write], set[Term]]] = []
     for write in writes:
         needs = set(terms.in_order([write.value]))
@@ -41,45 +44,16 @@ def _fit_one_launch(first: Write, second: Write) -> bool:
 
 
 class Rows:
-    """One kernel's operands, and the ways to launch it."""
+    """The ways to launch one kernel."""
 
     def __init__(self, writes: Sequence[Write], table: str) -> None:
-        everything, out = terms.in_order(write.value for write in writes), writes[0].out
-        loads = [term for term in everything if isinstance(term, Load) and term.tensor.device == out.device]
-        whole = [*(write.out for write in writes), *(load.tensor for load in loads if load.is_per_lane)]
-        ends = [load.window[1] for load in loads if load.window]
-        self._widths = [tensor.shape[-1] for tensor in whole]  # a chunk's offset is written in the symbols of its width
-        self._width = max([*self._widths, *ends], key=lambda size: (not same(size, 1), hint(size)))
-        if any(
-            hint(load.tensor.shape[-1]) != hint(self._width) for load in loads if load.is_per_lane and not load.window
-        ):
-            raise UnsupportedError("rows of different widths share work")
-        self._writes, self._reduces = writes, any(isinstance(term, Reduction) for term in everything)
+        self._writes, self._given, out = writes, RowOperands(writes), writes[0].out
+        self._width, self._rows = self._given.width, self._given.rows
         self._tile = tuning.tile(table, out.device, count(out.shape[:-1]))
-
-        shape = [*out.shape[:-1], self._width]
-        walked: list[Load | Picked] = [*loads, *(term for term in everything if isinstance(term, Picked))]
-        own = [strides.strides_over(shape, write.out) for write in writes]
-        own += [strides.strides_of(term, shape) for term in walked]
-        sizes, outer = strides.coalesce(shape, own, range(len(shape) - 1), strides.OUTER_AXES)
-        steps = [(*rows, lanes[-1]) for rows, lanes in zip(outer, own, strict=True)]
-        operands: list[Any] = [(Written(write.out), *step) for write, step in zip(writes, steps, strict=False)]
-        found: dict[Term, Any] = {
-            term: _operand(term, step) for term, step in zip(walked, steps[len(writes) :], strict=True)
-        }
-        found |= {term: (term.stop,) for term in everything if isinstance(term, LanesBefore)}
-        found |= {term: (term.tensor,) for term in everything if isinstance(term, Load) and term not in found}
-
-        self._places = {term: len(writes) + place for place, term in enumerate(found)}
-        self._rows = math.prod(sizes)
-        self._arguments = {"operands": (*operands, *found.values()), "rows": self._rows}
-        self._arguments |= {"size1": sizes[1], "size2": sizes[2]}
-        vectors = [own for own, write in zip(operands, writes, strict=True) if not same(write.out.shape[-1], 1)]
-        vectors += [found[load] for load in loads if load.is_per_lane]
-        self._bet = Bet(self._widths, [stride for operand in vectors for stride in operand[1:4]])
+        self._bet = Bet(self._given.widths, self._given.strides)
 
     def launches(self) -> list[Launch]:
-        if self._reduces:
+        if self._given.reduces:
             return self._bet.launches(self._holding_rows(), self.sweeping)
         block = min(self._tile.elements, power_of_two_above(hint(self._width)))
         fast = self._in_tiles(block, self._bet.align)
@@ -92,7 +66,7 @@ class Rows:
         return Launch(fusewright_sweeps, blocks(self._rows, rows), _SWEEP_WARPS, arguments, is_vectorised=False)
 
     def _holding_rows(self) -> Launch:
-        for size in self._widths:
+        for size in self._given.widths:
             strides.check_may_be_constant(size)
         if not 0 < (width := hint(self._width)) <= _MAX_WIDTH:
             raise UnsupportedError(f"the kernel holds rows of 1 to {_MAX_WIDTH} channels, not {width}")
@@ -109,11 +83,4 @@ class Rows:
         return Launch(fusewright_rows, programs, warps, self._with_steps(align, holds=True) | tiling, align == VECTOR)
 
     def _with_steps(self, align: int, holds: bool) -> dict[str, Any]:
-        steps = Steps(self._writes, self._places, align, holds)
-        return self._arguments | {"PER_ROW": tuple(steps.per_row), "PER_BLOCK": tuple(steps.per_block)}
-
-
-def _operand(term: Load | Picked, steps: tuple[Size, ...]) -> Any:
-    if isinstance(term, Picked):
-        return term.index, *steps[:3], term.limit
-    return term.tensor, term.tensor.stride(0) if term.args else steps[0], *steps[1:], *(term.window or ())
+        return self._given.arguments | Steps(self._writes, self._given.places, align, holds).slots()

@@ -77,6 +77,23 @@ def load_part(operand, at, lanes, mask, ALIGN: tl.constexpr):
 
 
 @triton.jit
+def in_run(lanes, RUN: tl.constexpr):
+    return _side_by_side(lanes % RUN, RUN & -RUN)
+
+
+@triton.jit
+def in_other_half(lanes, RUN: tl.constexpr):
+    return _side_by_side(tl.where(lanes % RUN < RUN // 2, lanes + RUN // 2, lanes - RUN // 2), (RUN & -RUN) // 2)
+
+
+@triton.jit
+def _side_by_side(lanes, MOST: tl.constexpr):
+    """Tells Triton what it needs to load whole vectors."""
+    COUNT: tl.constexpr = MOST if lanes.shape[1] > MOST else lanes.shape[1]
+    return tl.max_contiguous(tl.multiple_of(lanes, (1, COUNT)), (1, COUNT))
+
+
+@triton.jit
 def load_per_row(operand, at, valid):
     return tl.load(row_start(operand, at, 1), mask=valid, other=0.0).to(tl.float32)
 

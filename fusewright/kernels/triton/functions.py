@@ -24,6 +24,13 @@ def log1p(x):
 
 
 @triton.jit
+def neighbours_turned(x):
+    """Each pair of lanes `(a, b)` as `(-b, a)`."""
+    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.interleave(b * -1.0, a)
+
+
+@triton.jit
 def negative_zero():
     return tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True)
 

@@ -25,9 +25,18 @@ def fusewright_rows(
     across = (width - 1) // (BLOCKS * BLOCK) + 1
     row = row_block(tl.program_id(0) // across, rows, ROWS)
     first = tl.program_id(0) % across * (BLOCKS * BLOCK) + tl.arange(0, BLOCK)[None, :]
-    at, valid, zeros = coordinates(row, size1, size2), row < rows, tl.zeros((ROWS, BLOCK), tl.float32)
+    at = coordinates(row, size1, size2)
+    all_steps(operands, at, row < rows, first, width, PER_ROW, PER_BLOCK, ROWS, BLOCK, BLOCKS)
 
-    known, held = (), ()
+
+# fmt: off
+@triton.jit
+def all_steps(
+    operands, at, valid, first, width, PER_ROW, PER_BLOCK,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+):
+    # fmt: on
+    known, held, zeros = (), (), tl.zeros((ROWS, BLOCK), tl.float32)
     for _ in tl.static_range(BLOCKS):
         held += ((),)
     for step in tl.static_range(len(PER_ROW)):
@@ -40,6 +49,7 @@ def fusewright_rows(
             blocks += (held[block] + found,)
         known += (partial,)
         held = blocks
+    return known, held
 
 
 @triton.jit

@@ -34,7 +34,7 @@ class _UnreadableError(Exception):
 
 def stage_at(node: Node, precisions: Collection[torch.dtype]) -> Operand:
     """It computes in float32, so it keeps an explicit rounding, and any that is not to one of the `precisions`."""
-    stage = _unrounded(node)
+    stage = unrounded(node)
     is_kept = op_of(node) in kinds.CASTS or dtype(node) not in (torch.float32, *precisions)
     return _of(ROUNDINGS[dtype(node)], stage) if is_kept else stage
 
@@ -50,7 +50,7 @@ def planned_product(value: Expr) -> Pointwise | None:
 
 
 def is_readable(node: Node) -> bool:
-    return _unrounded(node) is not None
+    return unrounded(node) is not None
 
 
 def masks_of(node: Node) -> list[Node]:
@@ -60,7 +60,8 @@ def masks_of(node: Node) -> list[Node]:
 
 
 @memo.per_node
-def _unrounded(node: Node) -> Operand | None:
+def unrounded(node: Node) -> Operand | None:
+    """For a cast that narrows, that is the node before it."""
     if node.op != "call_function" or not is_tensor(node) or dtype(node) not in ROUNDINGS:
         return None
     try:

@@ -47,7 +47,7 @@ class Neighbours:
         region = fusion.region
         extra_bytes = extra_launches = 0.0
         for key, base in {self._facts.key(base): base for base in _bases(fusion)}.items():
-            if is_computed_inline(base) and base not in written:
+            if is_computed_inline(base) and base not in written and base not in (fusion.draft.saved or ()):
                 share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
@@ -63,7 +63,7 @@ class Neighbours:
         return Surroundings(
             extra_bytes=extra_bytes,
             extra_launches=extra_launches,
-            shares_work=bool(region.shared),
+            shares_work=bool(region.shared) and fusion.draft.saved is None,
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=not _writes_into(fusion) and any(op_of(node) in kinds.SCATTERS for node in region.inside),
             copied_bytes=sum(_bytes(node) for node in region.inside if op_of(node) in _REPEATS),
@@ -83,6 +83,8 @@ def _would_be_fused_onwards(fusion: Fusion, root: Node, users: Sequence[Node]) -
     output = next(output for output in fusion.draft.outputs if root in output.roots)
     if output.into or output.value in in_order(other.value for other in fusion.draft.outputs if other is not output):
         return False  # it is in memory anyway, or is a sum whose later users would read its two inputs instead
+    if fusion.draft.saved is not None:  # a gradient is in memory until its next reader, unless that only sums it
+        return all(op_of(user) in kinds.REDUCTIONS for user in users)
     fusible = [kinds.is_fusible(user) or op_of(user) is aten.copy_ for user in users]
     if not any(stage.axes() for stage in fusion.chain.stages):
         return any(fusible)  # the norm after a pointwise chain reads it for free, whoever else needs it

@@ -41,6 +41,7 @@ from fusewright.passes.rewriting.schedule import early_users
 
 PROVENANCE: tuple[str, ...] = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom")
 PROVENANCE += ("recompute", "ac_graph_id", "partitioner_tag")  # the partitioner reads these in a joint graph
+_NEVER_SAVED = {"partitioner_tag": "must_be_in_backward"}  # or a table that is made for a gradient would be
 _TABLE_SHARE = 256  # an operand this many times smaller than the result costs nothing to compute twice
 _MANY_INPUTS = 16
 
@@ -101,12 +102,13 @@ class _Editor:
             self._queries[source(query)].append(query)
         self._wide = {node: None for node in facts.nodes if len(node.all_input_nodes) > _MANY_INPUTS}
         self._at: Node
+        self._tags: dict[str, str] = {}
 
     def apply(self, fusion: Fusion, provider: str, like: Any, planned: Sequence[Value]) -> None:
         region = fusion.region
         for query in sorted(query for node in region.inside for query in self._queries.pop(node, ())):
             self._answer(query)
-        self._at = fusion.at
+        self._at, self._tags = fusion.at, {} if fusion.draft.saved is None else _NEVER_SAVED
         outputs = private_torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
         fusion.call.kwargs["provider"] = provider
         small = count(shape(region.roots[-1])) // _TABLE_SHARE
@@ -197,7 +199,7 @@ class _Editor:
 
     def _node(self, value: Expr, args: Sequence[Any], outputs: Any = None) -> Node:
         node = self._graph.call_function(value.target, tuple(args), value.kwargs)
-        node.meta = {name: self._at.meta[name] for name in PROVENANCE if name in self._at.meta}
+        node.meta = {name: self._at.meta[name] for name in PROVENANCE if name in self._at.meta} | self._tags
         node.meta["val"] = evaluate(node) if outputs is None else outputs
         return node
 

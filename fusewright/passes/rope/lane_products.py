@@ -67,6 +67,8 @@ def _all_summands(node: Node) -> list[list[Node]]:
         return [[part] for part in node.all_input_nodes]
     if op is aten.where:
         return [[part] for part in node.args[1:] if isinstance(part, Node)]
+    if op in kinds.SCATTERS and _are_zeros(argument(node, 1, "src")):
+        return [[source(node)]]  # the gradient of a write into a slice
     if op in kinds.SCATTERS or op is aten.copy:
         return [[argument(node, 1, "src")]]  # the base may be overwritten whole
     if kinds.is_move(node) or summed_pair(node) is not None:
@@ -177,6 +179,10 @@ def _multiplier(factor: Node, power: float, node: Node) -> Value:
 
 def _is_zero(part: list[Node]) -> bool:
     return len(part) == 1 and number(part[0]) == 0
+
+
+def _are_zeros(node: Node) -> bool:
+    return number(node.args[1] if op_of(node) is aten.copy else node) == 0
 
 
 def _all(read: Read, index: int) -> Iterator[int]:

@@ -29,6 +29,7 @@ class Precedence(enum.IntEnum):
     GATED_SUM = enum.auto()
     MATMUL_EPILOGUE = enum.auto()
     MATMUL_SIBLINGS = enum.auto()  # any layers that are left
+    GRADIENT = enum.auto()  # alone on the joint graph
 
 
 class Family(NamedTuple):
