@@ -9,6 +9,8 @@ import sys
 from typing import Any
 
 from torch.autograd import forward_ad
+from torch.fx import GraphModule
+from torch.nn import attention
 
 _HOMES = {
     "BackendWrapper": "torch:_TorchCompileWrapper",
@@ -39,7 +41,9 @@ _HOMES = {
     "dynamo": "torch._dynamo",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "eval_frame": "torch._C:_dynamo:eval_frame",
+    "flex_options": "torch.nn.attention.flex_attention:_apply_kernel_options",
     "fma": "torch._inductor.inductor_prims:fma:overloadpacket",
+    "force_stride_order": "torch._inductor.inductor_prims:force_stride_order",
     "functional_collectives": "torch.distributed._functional_collectives",
     "gpu_utils": "torch.cuda._utils",
     "inductor_config": "torch._inductor.config",
@@ -60,6 +64,7 @@ _HOMES = {
     "tracing_state": "torch._dynamo.symbolic_convert:tls",
     "triton_kernel_wrap": "torch._higher_order_ops.triton_kernel_wrap",
     "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
+    "without_autocast": "torch._C:_DisableAutocast",
 }
 
 
@@ -74,6 +79,16 @@ def __getattr__(name: str) -> Any:
 def is_packaging() -> bool:
     """Whether AOTInductor is compiling. It does not import Inductor to find out."""
     return "torch._inductor.compile_fx" in sys.modules and bool(__getattr__("V").aot_compilation)
+
+
+def chooses_attention_back_ends() -> bool:
+    """Whether the code that is being compiled enters `sdpa_kernel`. Only Dynamo's graph still shows that."""
+    tracer = getattr(__getattr__("tracing_state"), "current_tx", None)
+    output = getattr(tracer, "output", None)
+    if output is None:
+        return False
+    graphs = [output.graph, *(own.graph for own in (output.nn_modules or {}).values() if isinstance(own, GraphModule))]
+    return any(graph.find_nodes(op="call_function", target=attention._sdpa_kernel) for graph in graphs)
 
 
 def in_forward_ad() -> bool:

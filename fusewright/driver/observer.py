@@ -23,6 +23,12 @@ class Observer:
     def replaced_collective(self, site: Collective, old: Sequence[Node]) -> None:
         pass
 
+    def rewiring_attention(self, facts: GraphFacts) -> None:
+        pass
+
+    def rewired_attention(self, root: Node, old: Sequence[Node], new: Sequence[Node]) -> None:
+        pass
+
     def chose(self, facts: GraphFacts, alone: Mapping[Match, Fusion], choice: Choice) -> None:
         """The graph is still as it was."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from fusewright.driver import arithmetic, collectives
+from fusewright.driver import arithmetic, attention, collectives
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import Settings
 from fusewright.passes.rewriting import exported
@@ -21,6 +21,7 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
     in_order = list(graph.nodes)
     with _collector_paused(), exported.checks_set_aside(graph), exported.names_kept(graph):
         sites = collectives.run(graph, settings, observer) if phase is Phase.SPLIT else {}
+        sites |= attention.run(graph, phase, settings, observer)
         sites |= arithmetic.run(graph, settings.recognised_in(phase), settings, observer)
     return {root: sites[root] for root in in_order if root in sites}
 

@@ -49,6 +49,11 @@ def read(call: Node) -> Reading | None:
     return reading
 
 
+def overflows(call: Node, fill: float) -> bool:
+    """Whether this call's back end makes an infinite bias of a finite one."""
+    return op_of(call) in _SCALE_BY_LOG2_E and -fill * math.log2(math.e) > torch.finfo(torch.float32).max
+
+
 def _may_be_huge(mask: Value) -> bool:
     base = traced(mask, ()).map.base
     fills = list(map(constant_in, base.args[1:])) if op_of(base) is aten.where else [None]

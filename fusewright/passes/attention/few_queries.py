@@ -75,7 +75,7 @@ FAMILY = Family(Attention.family, recognise, Precedence.ATTENTION, builds_on=("r
 
 def _at(node: Node, rotated: Collection[Node], facts: GraphFacts) -> Attention | NearMiss | None:
     reading = built_in.read(node) or written_out.read(node, facts)
-    if reading is None or not _is_for_few_queries(reading):
+    if reading is None or not is_for_few_queries(reading):
         return None
     if reading.objection:
         return NearMiss(Attention.family, reading.result, reading.objection)
@@ -84,7 +84,7 @@ def _at(node: Node, rotated: Collection[Node], facts: GraphFacts) -> Attention |
     return Attention(reading.result, reading, (query, key, value))
 
 
-def _is_for_few_queries(reading: Reading) -> bool:
+def is_for_few_queries(reading: Reading) -> bool:
     """A short prompt that attends to itself has no cache, and may be a long one next time."""
     *_, tokens, keys = reading.scores
     if not count(reading.scores) or is_data_dependent(tokens):

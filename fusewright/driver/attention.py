@@ -1,0 +1,67 @@
+"""The way of attention on many query tokens. It goes first, so that the arithmetic sees who reads K and V."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Graph, Node
+
+from fusewright.common import failures
+from fusewright.common.sizes import guard_on
+from fusewright.driver.observer import Observer
+from fusewright.driver.settings import Settings
+from fusewright.passes.attention import many_queries
+from fusewright.passes.attention.many_queries import FAMILY, SETTLED, Form, LongAttention, Plan
+from fusewright.passes.attention.rewiring import Rewirer
+from fusewright.passes.graph.facts import GraphFacts
+from fusewright.passes.rewriting.rewrite import undone_on_error
+from fusewright.passes.sites.family import Phase
+from fusewright.passes.sites.match import NearMiss, guarded
+from fusewright.policy.many_queries import Planner
+from fusewright.report import Site, source_of
+
+
+def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> dict[Node, Site]:
+    calls = list(filter(many_queries.is_open, graph.nodes)) if FAMILY in settings.families else []
+    if not calls:
+        return {}
+    facts, planner = GraphFacts(graph), Planner(settings.policy == "always", settings.codegen)
+    with facts.examples.planning():
+        found = list(many_queries.recognise(facts))
+        plans = {own: guarded(FAMILY, own.root, planner.plan, own) for own in found if isinstance(own, LongAttention)}
+    misses = [own for own in (*found, *plans.values()) if isinstance(own, NearMiss)]
+    planned = {own: plan for own, plan in plans.items() if isinstance(plan, Plan)}
+    if taken := {own: plan for own, plan in planned.items() if not plan.objection}:
+        misses += _rewire(graph, taken, facts, observer)
+    if phase is Phase.JOINT:
+        for call in calls:
+            call.meta[SETTLED] = True
+    sites = {own.root: _site(own, plan) for own, plan in planned.items()}
+    return sites | {miss.root: Site(FAMILY, "declined", source_of(miss.root), miss.reason) for miss in misses}
+
+
+def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts, observer: Observer) -> list[NearMiss]:
+    """A site that fails may be half done, so then the others are applied anew."""
+    observer.rewiring_attention(facts)
+    left, failed = dict(plans), []
+    while True:
+        rewirer, edits = Rewirer(graph, facts), {}
+        try:
+            with facts.examples.tracing(), undone_on_error(graph):
+                for site, plan in left.items():
+                    edits[site.root] = rewirer.apply(site, plan)
+            break
+        except Exception as error:
+            failed.append(NearMiss(FAMILY, site.root, failures.site_excused(error)))
+            del left[site]
+    guard_on(condition for plan in left.values() for condition in plan.provided)
+    rewirer.erase_what_died()
+    for root, (old, new) in edits.items():
+        observer.rewired_attention(root, old, new)
+    return failed
+
+
+def _site(site: LongAttention, plan: Plan) -> Site:
+    op = " and ".join(filter(None, [plan.form.value, "enable_gqa" * plan.groups_heads])) or None
+    provider = "torch" if plan.form is Form.FLEX else site.back_end.name
+    return Site(FAMILY, "kept" if plan.objection else "fused", source_of(site.root), plan.objection, op, provider)
