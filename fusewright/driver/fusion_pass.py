@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
@@ -15,6 +16,7 @@ from fusewright.driver import hooks, logs, pipeline
 from fusewright.driver.cache_key import cache_key
 from fusewright.driver.observer import Observer, Recording
 from fusewright.driver.settings import Settings
+from fusewright.passes.gradients.clusters import is_tangent
 from fusewright.passes.sites.family import Phase
 from fusewright.report import Site
 
@@ -25,7 +27,8 @@ _DONE: weakref.WeakKeyDictionary[Graph, set[Settings]] = weakref.WeakKeyDictiona
 class FusionPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
     """Rewrites a functional ATen graph whose nodes have `meta["val"]`, in place.
 
-    Pass it to `torch.compile` as `options={"post_grad_custom_pre_pass": FusionPass()}`, or call it on a graph.
+    Pass it to `torch.compile` as `options={"post_grad_custom_pre_pass": FusionPass()}`, or call it on a graph. For
+    training, pass `options=FusionPass().options()`.
     """
 
     _recorder: Recording | None = None  # set while a report is made
@@ -40,10 +43,16 @@ class FusionPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
             raise ValueError('FusionPass needs meta["val"] on the nodes; trace with make_fx or torch.export')
         self._descend(graph)
 
+    def options(self, others: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Options for `torch.compile` with the passes in both of Inductor's hooks, after any that `others` has there.
+
+        Training needs the second hook, which sees the forward and the backward pass as one graph.
+        """
+        return hooks.with_passes(others or {}, self._hooks())
+
     def uuid(self) -> str | None:
         hooks.warn_if_off({})  # all that Inductor then calls
-        # With no key there is no cache hit, which would skip the pass and leave nothing to report.
-        return None if self._recorder else cache_key(self._settings)
+        return self._key()
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -53,6 +62,10 @@ class FusionPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
 
     def __repr__(self) -> str:
         return f"FusionPass({self._settings})"
+
+    def _key(self) -> str | None:
+        """With none there is no cache hit, which would skip the pass and leave nothing to report."""
+        return None if self._recorder else cache_key(self._settings)
 
     def _descend(self, graph: Graph) -> None:
         for branch in filter(_has_examples, _branches_of(graph)):
@@ -92,11 +105,11 @@ class _JointPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
 
     def __call__(self, graph: Graph) -> None:
         # Inductor calls this hook for inference too.
-        if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+        if any(map(is_tangent, graph.find_nodes(op="placeholder"))):
             self._fusion._run(graph, Phase.JOINT)
 
     def uuid(self) -> str | None:
-        return "fusewright"  # the other hook's pass has the settings in its key
+        return self._fusion._key()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _JointPass) and other._fusion == self._fusion

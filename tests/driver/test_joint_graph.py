@@ -2,82 +2,70 @@
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+import torch.nn.functional as F
 
 import fusewright
-from fusewright.driver import settings
-from fusewright.passes.norm import residual_gate
-from fusewright.passes.sites.family import Phase
-from tests.passes.common import chain
+from tests.passes.gradients.common import gradients, trainable
 from tests.support import ALWAYS, QUICK, assert_matches, executed_ops, ops_in
 
 
-@pytest.fixture
-def joint_graphs(monkeypatch):
-    """Moves the gate family to the joint graph, and lists the graphs that it is shown."""
-    shown = []
-
-    def recognise(facts):
-        shown.append([node.name for node in facts.nodes if node.op == "placeholder"])
-        return residual_gate.recognise(facts)
-
-    family = residual_gate.FAMILY._replace(recognise=recognise, phase=Phase.JOINT)
-    monkeypatch.setattr(settings, "ARITHMETIC", [family])
-    with torch._inductor.config.patch(force_disable_caches=True):
-        yield shown
+def modulated(x, scale):
+    return F.layer_norm(x, x.shape[-1:]) * (1 + scale)
 
 
-def gated(residual, gate, branch):
-    return (residual + gate * branch).atan()
+def inputs():
+    return trainable((2, 5, 16), (2, 1, 16))
 
 
-def gradients(fn, inputs):
-    return torch.autograd.grad(fn(*inputs).sum(), inputs)
-
-
-def trainable():
-    return [x.requires_grad_() for x in chain("residual_gate")[1]]
-
-
-def test_a_family_rewrites_the_joint_graph_and_the_report_says_so(joint_graphs):
-    inputs = trainable()
-    report = fusewright.explain(gated, **ALWAYS)(*inputs)
-
-    ((*_, last),) = joint_graphs
-    assert last.startswith("tangents")
-    assert [(site.family, site.outcome) for site in report.sites] == [("residual_gate", "fused")]
-    assert [ops_in(pair.before.graph) for pair in report.graphs] == [[], ["residual_gate"]]
-    assert_matches(gradients(lambda *_: report.output, inputs), gradients(gated, inputs))
-
-
-def test_inference_has_no_joint_graph(joint_graphs):
-    report = fusewright.explain(gated, **ALWAYS)(*chain("residual_gate")[1])
-    assert (joint_graphs, report.sites) == ([], ())
-
-
-def test_an_op_under_a_checkpoint_is_computed_again(joint_graphs):
-    inputs = trainable()
-    compiled = torch.compile(
-        lambda *x: checkpoint(gated, *x, use_reentrant=False), backend=fusewright.backend(**ALWAYS)
-    )
-    gradients(compiled, inputs)
-
+def backward_ops(compiled):
+    """Checks the gradients."""
+    given = inputs()
+    assert_matches(gradients(compiled(*given), given), gradients(modulated(*given), given))
+    output = compiled(*given)
     with executed_ops() as ran:
-        ours = gradients(compiled, inputs)
+        gradients(output, given)
+    return ran
 
-    assert ran == {"residual_gate": 2}
-    assert_matches(ours, gradients(gated, inputs))
+
+def test_the_report_has_the_joint_graph_and_then_the_forward_one():
+    report = fusewright.explain(modulated, **ALWAYS)(*inputs())
+    assert [(site.family, site.outcome, site.op) for site in report.sites] == [
+        ("adaln", "fused", "chain"),
+        ("adaln", "fused", "adaln"),
+    ]
+    assert [ops_in(pair.after.graph) for pair in report.graphs] == [["chain"], ["adaln"]]
+
+
+@torch.no_grad()
+def test_inference_has_no_joint_graph():
+    assert len(fusewright.explain(modulated, **ALWAYS)(*inputs()).graphs) == 1
 
 
 @pytest.mark.slow
-def test_a_scope_joins_the_hook_after_the_users_pass_and_leaves_it(joint_graphs):
-    seen, inputs = [], trainable()
+@torch._inductor.config.patch(force_disable_caches=True)
+def test_options_fill_both_hooks_after_the_users_passes():
+    seen = []
+    theirs = {"joint_custom_post_pass": lambda graph: seen.append(ops_in(graph)), "epilogue_fusion": False}
+    options = fusewright.FusionPass(**QUICK).options(theirs)
+    assert backward_ops(torch.compile(modulated, options=options)) == {"chain": 1}
+    assert (seen, options["epilogue_fusion"], len(theirs)) == ([[]], False, 2)
+
+
+@pytest.mark.slow
+def test_the_first_hook_alone_gives_right_gradients():
+    options = {"post_grad_custom_pre_pass": fusewright.FusionPass(**QUICK)}
+    assert backward_ops(torch.compile(modulated, options=options)) != {"chain": 1}
+
+
+@pytest.mark.slow
+def test_a_scope_joins_the_hook_after_the_users_pass_and_leaves_it():
+    seen = []
 
     def theirs(graph):
         seen.append(ops_in(graph))
 
-    with torch._inductor.config.patch(joint_custom_post_pass=theirs):
+    with torch._inductor.config.patch(joint_custom_post_pass=theirs, force_disable_caches=True):
         with fusewright.installed(**QUICK):
-            assert_matches(gradients(torch.compile(gated), inputs), gradients(gated, inputs))
+            assert backward_ops(torch.compile(modulated)) == {"chain": 1}
         assert torch._inductor.config.joint_custom_post_pass is theirs
-    assert (seen, len(joint_graphs)) == ([[]], 1)
+    assert seen == [[]]

@@ -8,9 +8,11 @@ import functools
 import json
 import re
 import sys
+from collections import Counter
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch._dynamo.testing import rand_strided
 from torch._inductor import async_compile, codecache, config
@@ -175,6 +177,46 @@ def roll_a_cache(dynamic):
     _, (code,) = run_and_get_code(compiled, *ours)
     assert_matches((None, ours), (rolled(*eagers), eagers))
     return "fusewright_rotary_chain" in code
+
+
+def train(dynamic):
+    """Checks each step's gradients, and returns how often the backward wrapper launches each of our kernels."""
+    interpret_with(Interpreted)
+    model = decoders.decoder("qwen3", torch.float32, "cpu").requires_grad_()
+    backend = fusewright.backend(policy="always", provider="triton", skip="attention")
+    compiled = torch.compile(model, backend=backend)
+
+    def step(run, tokens):
+        return torch.autograd.grad(run(tokens, labels=tokens, use_cache=False).loss, list(model.parameters()))
+
+    tokens, later = (torch.randint(model.config.vocab_size, shape) for shape in ((3, 50), (2, 47)))
+    torch._dynamo.maybe_mark_dynamic(tokens, [0, 1] * dynamic)
+    found, (_, backward) = run_and_get_code(step, compiled, tokens)
+    assert_matches(found, step(model, tokens))
+    with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
+        assert_matches(step(compiled, later), step(model, later))
+    return Counter(re.findall(r"^ +fusewright_([a-z]+)_\w+\.run", backward, re.MULTILINE))
+
+
+def gradient_allocations(dynamic):
+    """How many tensors a backward pass allocates that are as large as the GELU's, and as the norm's."""
+    interpret_with(Interpreted)
+
+    def fn(x, weight, bias, scale, down):
+        return F.gelu(F.linear(F.layer_norm(x, [32]) * scale, weight, bias), approximate="tanh") @ down
+
+    def step(run):
+        return torch.autograd.grad(run(*inputs), inputs, given)
+
+    inputs = [
+        torch.randn(shape).bfloat16().requires_grad_() for shape in ((2, 75, 32), (96, 32), 96, (2, 1, 32), (96, 8))
+    ]
+    given = torch.randn(2, 75, 8).bfloat16()
+    compiled = torch.compile(fn, backend=fusewright.backend(policy="always", provider="triton"))
+    found, (_, backward) = run_and_get_code(step, compiled)
+    assert_matches(found, step(fn))
+    assert backward.count("fusewright_columns_chain_") >= 2
+    return [len(re.findall(rf"= empty_strided_cpu\(\((150|2, 75), {width}\)", backward)) for width in (96, 32)]
 
 
 @torch.no_grad()

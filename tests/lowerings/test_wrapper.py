@@ -63,3 +63,14 @@ def test_later_requests_share_one_graph_whose_layers_share_their_kernels():
 @pytest.mark.slow
 def test_a_cache_that_is_rotated_into_its_own_slots():
     assert python(SCRIPT, "roll_a_cache", "static", **WITHOUT_A_GPU)
+
+
+@pytest.mark.slow
+def test_a_decoder_trains_at_any_batch_and_length():
+    launches = python(SCRIPT, "train", "dynamic", **WITHOUT_A_GPU)
+    assert launches["columns"] == launches["totals"] >= 8
+
+
+@pytest.mark.slow
+def test_a_backward_chain_writes_over_the_gradient_that_it_reads():
+    assert python(SCRIPT, "gradient_allocations", "static", **WITHOUT_A_GPU) == [1, 1]

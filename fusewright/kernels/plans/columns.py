@@ -27,7 +27,7 @@ def plan(writes: Sequence[Write], sums: Sequence[Write]) -> list[Launch]:
         raise UnsupportedError("the kernel sums down the rows only while it writes them")
     summands: list[Any] = [own.value.args[0] for own in sums]
     given = RowOperands(writes, summands)
-    device, width, outer = writes[0].out.device, Constant(strides.constant(given.width)), writes[0].out.shape[:-1]
+    device, width, outer = writes[0].out.device, strides.constant(given.width), writes[0].out.shape[:-1]
     if given.reduces and (width > columns.MOST_LANES or width * len(sums) > columns.MOST_SUMS):
         raise UnsupportedError(f"a program cannot hold {len(sums)} sums beside a row of {width} channels")
     kept = [_kept_axes(own.out, outer, width) for own in sums]
@@ -42,13 +42,13 @@ def plan(writes: Sequence[Write], sums: Sequence[Write]) -> list[Launch]:
     align = strides.alignment(given.strides)
     steps = Steps(writes, given.places, align, holds=True, summands=summands)
     walking = given.arguments | steps.slots() | {"partials": tuple(map(Written, partials)), "rows": rows}
-    walking |= {"width": width, "PARTS": parts, "ROWS": walk.rows, "BLOCK": walk.block, "BLOCKS": walk.held}
+    walking |= {"width": Constant(width), "PARTS": parts, "ROWS": walk.rows, "BLOCK": walk.block, "BLOCKS": walk.held}
     walking |= {"STAGES": walk.stages}
 
     counts = [math.prod(outer[:axes]) for axes in kept]
     each = [math.prod(outer[axes : max(kept)]) * parts for axes in kept]
     at_a_time = min(power_of_two_above(max(map(hint, each))), _TOTALLED // _TOTALLED_LANES)
-    adding = {"partials": tuple(partials), "outputs": tuple(Written(own.out) for own in sums), "width": width}
+    adding = {"partials": tuple(partials), "outputs": tuple(Written(own.out) for own in sums), "width": Constant(width)}
     adding |= {"counts": tuple(counts), "parts": tuple(each), "PARTS": at_a_time, "BLOCK": _TOTALLED_LANES}
     return [
         Launch(fusewright_columns, groups * parts * across, walk.warps, walking, align == VECTOR),

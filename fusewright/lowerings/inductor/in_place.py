@@ -14,6 +14,7 @@ from fusewright.lowerings.inductor.stand_ins import StandIns, as_number
 from fusewright.ops.chains.chain import Chain
 from fusewright.ops.stages.scatter import Scatter
 from fusewright.ops.stages.store import Store, window
+from fusewright.ops.stages.sums import ColumnSum
 from fusewright.passes.graph import lifetimes
 from fusewright.passes.graph.values import source
 
@@ -63,4 +64,5 @@ def overlaps(chain: Chain, store: Store, stand_ins: StandIns) -> bool | None:
         for _, x in uses
     )
     is_streamed = all(any(x is own for own in chain.activations) and not stage.raw for stage, x in uses)
-    return True if is_alike and is_streamed and len(chain.outputs) == 1 else None
+    is_one_launch = len(chain.outputs) == 1 or any(isinstance(stage, ColumnSum) for stage in chain.stages)
+    return True if is_alike and is_streamed and is_one_launch else None

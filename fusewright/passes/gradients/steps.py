@@ -39,7 +39,7 @@ def step_at(node: Node) -> Operand | None:
     if op_of(node) is aten.clone:
         return source(node)
     if node.target is operator.getitem:
-        return _moment(source(node), is_mean=node.args[1] == 1) if op_of(source(node)) is aten.var_mean else None
+        return _moment(source(node), is_mean=bool(node.args[1])) if op_of(source(node)) is aten.var_mean else None
     if op_of(node) in (aten.sum, aten.mean, aten.var) and _is_along_rows(node):
         return RowSum(source(node)) if op_of(node) is aten.sum else _moment(node, is_mean=op_of(node) is aten.mean)
     return pointwise.unrounded(node)

@@ -54,7 +54,7 @@ def turn_before(
             x, tables = _followed(x, tables, view)
     except CannotFollowError:
         return None
-    return rotation, RotateRuns(x, *tables, stage.interleaved, stage.inverse)  # type: ignore[call-arg]
+    return rotation, RotateRuns(x, tables[0], tables[1], stage.interleaved, stage.inverse)
 
 
 def _per_lane(table: Value, width: int, interleaved: bool) -> Value:

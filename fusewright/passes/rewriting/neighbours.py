@@ -51,7 +51,8 @@ class Neighbours:
                 share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
-        for target in (target for target in _writes_into(fusion) if not _is_written_in_place(target, fusion)):
+        partly_written = _writes_into(fusion) if fusion.draft.saved is None else []
+        for target in (target for target in partly_written if not _is_written_in_place(target, fusion)):
             extra_bytes += 2 * _bytes(target)
             extra_launches += 1
         endings = set(region.endings)
@@ -80,11 +81,11 @@ def _has_a_length(node: Node) -> bool:
 def _would_be_fused_onwards(fusion: Fusion, root: Node, users: Sequence[Node]) -> bool:
     if same_shape(shape(root)[-1:], [1]):
         return False  # a row's scale is the result of a reduction, which Inductor writes too
+    if fusion.draft.saved is not None:  # a gradient is in memory until its next reader, unless that only sums it
+        return bool(users) and all(op_of(user) in kinds.REDUCTIONS for user in users)
     output = next(output for output in fusion.draft.outputs if root in output.roots)
     if output.into or output.value in in_order(other.value for other in fusion.draft.outputs if other is not output):
         return False  # it is in memory anyway, or is a sum whose later users would read its two inputs instead
-    if fusion.draft.saved is not None:  # a gradient is in memory until its next reader, unless that only sums it
-        return all(op_of(user) in kinds.REDUCTIONS for user in users)
     fusible = [kinds.is_fusible(user) or op_of(user) is aten.copy_ for user in users]
     if not any(stage.axes() for stage in fusion.chain.stages):
         return any(fusible)  # the norm after a pointwise chain reads it for free, whoever else needs it

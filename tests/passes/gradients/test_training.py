@@ -2,18 +2,17 @@
 
 from functools import partial
 
-import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusewright
 from tests.passes.common import B, C, S, adaln, block, block_inputs, chain, each, each_family, tensors
+from tests.passes.gradients.common import gradients, saved_bytes, saved_tensors
 from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn
 from tests.zoo import ZOO
 
-with_and_without_checkpointing = each(
-    "wrap", {"saved": lambda fn: fn, "checkpointed": lambda fn: partial(checkpoint, fn, use_reentrant=False)}
-)
+WRAPPERS = {"saved": lambda fn: fn, "checkpointed": lambda fn: partial(checkpoint, fn, use_reentrant=False)}
+with_and_without_checkpointing = each("wrap", WRAPPERS)
 
 
 def compiled(fn):
@@ -22,11 +21,6 @@ def compiled(fn):
 
 def trainable(inputs):
     return [x.requires_grad_() for x in inputs]
-
-
-def gradients(output, leaves, **options):
-    cotangent = torch.arange(output.numel(), device=DEVICE).sin().view_as(output).type_as(output)
-    return torch.autograd.grad(output, leaves, cotangent, **options)
 
 
 def assert_trains(fn, inputs, leaves=None):
@@ -41,13 +35,6 @@ def assert_trains(fn, inputs, leaves=None):
     expected = fn(*inputs)
     assert_matches((output, actual), (expected, gradients(expected, leaves)))
     return forward, backward
-
-
-def saved_tensors(fn, inputs):
-    """Run ``fn``, and return its output and what it saved for the backward."""
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        return fn(*inputs), saved
 
 
 @each_family
@@ -109,16 +96,16 @@ def test_backward_twice_leaves_the_saved_tensors_untouched():
     assert_matches((first, second), [gradients(block(*inputs), inputs)] * 2)
 
 
-@pytest.mark.slow
-def test_no_more_bytes_are_saved_than_by_stock():
-    inputs = trainable(block_inputs())
+def selectively(fn):
+    saves_matmuls = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return partial(checkpoint, fn, use_reentrant=False, context_fn=saves_matmuls)
 
-    def saved_bytes(fn):
-        storages = [x.untyped_storage() for x in saved_tensors(fn, inputs)[1]]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    ours = compiled(block)
-    assert 0 < saved_bytes(ours) <= saved_bytes(torch.compile(block))
+@each("wrap", WRAPPERS | {"selectively checkpointed": selectively})
+def test_no_more_bytes_are_saved_than_by_stock(wrap):
+    inputs, ours = trainable(block_inputs()), compiled(wrap(block))
+    stock = torch.compile(lambda *args: wrap(block)(*args), backend=fusewright.backend(**ALWAYS, only=()))
+    assert 0 < saved_bytes(ours, inputs) <= saved_bytes(stock, inputs)
     with executed_ops() as executed:
         ours(*inputs)
     assert executed
