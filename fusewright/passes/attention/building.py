@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import Expr, Value, aten, evaluate, example, is_tensor, shape
+from fusewright.passes.graph.values import Expr, Value, aten, evaluate, example, shape
 from fusewright.passes.rewriting.region import same_layout
 from fusewright.passes.rewriting.rewrite import PROVENANCE
 
@@ -21,7 +21,8 @@ from fusewright.passes.rewriting.rewrite import PROVENANCE
 class Builder:
     def __init__(self, graph: Graph, facts: GraphFacts) -> None:
         self.graph, self.facts = graph, facts
-        self.added: list[Node] = []
+        self._successors: dict[Node, Node] = {}
+        self._place = facts.nodes[-1]
         self._origin: dict[str, Any] = {}
         self._sizes: dict[Any, Node] = {}
         for node in facts.nodes:
@@ -30,7 +31,7 @@ class Builder:
 
     @contextlib.contextmanager
     def before(self, place: Node, like: Node | None = None) -> Iterator[None]:
-        outer, meta = (self._origin, getattr(self, "_place", place)), (like or place).meta
+        outer, meta = (self._origin, self._place), (like or place).meta
         self._origin, self._place = {name: meta[name] for name in (*PROVENANCE, "seq_nr") if name in meta}, place
         with self.graph.inserting_before(place):
             yield
@@ -44,13 +45,12 @@ class Builder:
     def call_giving(self, value: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         node.meta = self._origin | {"val": value}
-        self.added.append(node)
         return node
 
     def planned(self, value: Value) -> Node:
         """Views and casts, each of the one before."""
         if not isinstance(value, Expr):
-            return value
+            return self._successors.get(value, value)  # it may be an earlier site's result
         inner = self.planned(value.args[0])
         others = ([self.size(n, inner) for n in item] if isinstance(item, list) else item for item in value.args[1:])
         return self.call(value.target, inner, *others, **value.kwargs)
@@ -64,7 +64,7 @@ class Builder:
         axes = [axis for axis, own in enumerate(shape(of)) if same(own, size)]
         return self.call(aten.sym_size.int, of, axes[0]) if axes else -1
 
-    def dense(self, node: Node, like: torch.Tensor) -> Node:
+    def _dense(self, node: Node, like: torch.Tensor) -> Node:
         """A copy whose axes lie in memory as another tensor's do."""
         order = sorted(range(like.ndim), key=lambda axis: -hint(like.stride(axis)))
         if order == sorted(order):
@@ -75,8 +75,8 @@ class Builder:
 
     def replace(self, old: Node, new: Node) -> None:
         """Later views and the caller may rely on the old strides."""
-        is_alike = not is_tensor(old) or same_layout(example(new), example(old))
-        old.replace_all_uses_with(new if is_alike else self.dense(new, example(old)))
+        self._successors[old] = new if same_layout(example(new), example(old)) else self._dense(new, example(old))
+        old.replace_all_uses_with(self._successors[old])
 
     def traced(self, function: Callable[..., Any], *operands: Node) -> Any:
         """The nodes of a function's results, as Inductor would have traced them."""

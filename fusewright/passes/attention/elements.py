@@ -38,7 +38,6 @@ from fusewright.passes.graph.values import (
 Element: TypeAlias = Linear | float | None
 Cases: TypeAlias = Iterator[tuple[Region, Element]]
 
-_MOST_STEPS = 3000  # after which nothing more is followed
 _COMPARISONS = {aten.lt: operator.lt, aten.le: operator.le, aten.gt: operator.gt, aten.ge: operator.ge}
 _COMPARISONS |= {aten.eq: operator.eq, aten.ne: operator.ne}
 _DECIDED_BY = dict.fromkeys([aten.bitwise_and, aten.logical_and, aten.__and__], False)
@@ -50,16 +49,17 @@ _FILL_IS_AT = {aten.scalar_tensor: 0, aten.full: 1, aten.full_like: 1, aten.fill
 
 class Elements:
     def __init__(self, facts: GraphFacts) -> None:
-        self.unknowns, self._facts, self._steps = Unknowns(), facts, 0
+        self.unknowns, self._facts = Unknowns(), facts
 
     def at(self, value: Any, index: Index, region: Region) -> Cases:
         """A tensor is broadcast to the index."""
         if not is_tensor(value):
             return iter([(region, self._scalar(example(value)))])
-        index, self._steps = places.broadcast(index, shape(value)), self._steps + 1
+        self.unknowns.spend(1)
+        index = places.broadcast(index, shape(value))
         if self._facts.writes.touch(value):
             return self._as_stored(value, self._unknown(value, self.unknowns.fresh()), region)
-        cases = self._followed(value, index, region) if self._steps < _MOST_STEPS else None
+        cases = self._followed(value, index, region)
         name = self._facts.canonical(value), tuple(index)
         return (
             case

@@ -38,9 +38,12 @@ class Flex:
     def replace(self, site: LongAttention, key: Node, value: Node) -> list[Node]:
         """Returns the new call, and then the backward of each old one."""
         builder, ops = self._builder, torch.ops.higher_order
+        query = builder.planned(site.given["query"])
+        with builder.before(site.call, like=site.bias):  # under a checkpoint, each is saved as its origin is
+            visible, *lists = self._blocks_of(site, query, key)
+        with builder.before(site.call, like=query):
+            operands = self._with_fixed_layout(query), key, value
         with builder.before(site.call):
-            visible, *lists = self._blocks_of(site)
-            operands = self._with_fixed_layout(site.given["query"]), key, value
             score = self._subgraph(_score, key)
             forward = self._call(ops.flex_attention, *operands, score, *self._rest(site, operands, visible, lists))
         with builder.before(site.call, like=site.root):
@@ -75,13 +78,13 @@ class Flex:
         scale = hint(query.shape[-1]) ** -0.5 if site.given["scale"] is None else site.given["scale"]
         return [tuple(nodes.get(id(item), item) for item in blocks), scale, options, (), (visible,)]
 
-    def _blocks_of(self, site: LongAttention) -> Sequence[Node]:
+    def _blocks_of(self, site: LongAttention, query: Node, key: Node) -> Sequence[Node]:
         assert site.bias is not None
         builder, opens_blind_rows = self._builder, site.blind_row is BlindRow.UNMASKED
         bias = traced(site.bias, ()).map.broadcast(site.scores)
         view = AxisMap(builder.facts.canonical(typing.cast(Node, bias.base)), bias.axes).view()
         if (name := (builder.facts.key([view, site.scores[2:]]), opens_blind_rows)) not in self._blocks:
-            lengths = [builder.size(shape(own)[2], own) for own in (site.given["query"], site.given["key"])]
+            lengths = [builder.size(shape(own)[2], own) for own in (query, key)]
             whole = builder.call(aten.expand.default, builder.planned(view), [-1, -1, *lengths])
             self._blocks[name] = builder.traced(functools.partial(sorted_blocks, opens_blind_rows), whole)
         return self._blocks[name]

@@ -12,6 +12,7 @@ from torch.fx import Node
 from fusewright.common.sizes import Size
 from fusewright.passes.attention.elements import Element, Elements
 from fusewright.passes.attention.inequalities import ZERO, Linear, Region, within
+from fusewright.passes.attention.unknowns import TooHardError
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype
 
@@ -34,7 +35,7 @@ class Mask:
 def proved(mask: Node, scores: Sequence[Size], facts: GraphFacts) -> Mask:
     try:
         return _proved(mask, scores, Elements(facts))
-    except RecursionError:  # hundreds of pointwise ops in a row
+    except (TooHardError, RecursionError):
         return Mask()
 
 

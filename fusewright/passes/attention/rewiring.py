@@ -36,8 +36,8 @@ class Rewirer:
 
     def apply(self, site: LongAttention, plan: Plan) -> tuple[list[Node], list[Node]]:
         """Returns the main nodes of what was there, and of what is there now."""
-        old, key, value = [site.call, *site.backwards], site.given["key"], site.given["value"]
-        self._perhaps_dead += [node for call in old for node in (*call.all_input_nodes, *call.users, call)]
+        old = [site.call, *site.backwards]
+        key, value = (self._builder.planned(site.given[name]) for name in ("key", "value"))
         grouping = site.grouping if plan.groups_heads and isinstance(site.grouping, Grouping) else None
         if grouping:
             key, value = (self._unrepeated(own, site.call) for own in (grouping.key, grouping.value))

@@ -10,11 +10,24 @@ from fusewright.common.sizes import Size
 from fusewright.passes.attention import inequalities
 from fusewright.passes.attention.inequalities import ZERO, Linear, Region
 
+_MOST_WORK = 20_000  # in nodes and inequalities that are looked at; the masks of transformers take a tenth
+
+
+class TooHardError(Exception):
+    pass
+
 
 class Unknowns:
     def __init__(self) -> None:
         self._variables: dict[Hashable, Linear] = {}
         self._always: dict[Linear, None] = {}
+        self._work = 0
+
+    def spend(self, work: int) -> None:
+        """Each fork may double the work."""
+        self._work += work
+        if self._work > _MOST_WORK:
+            raise TooHardError
 
     def named(self, name: Hashable) -> Linear:
         return self._variables.setdefault(name, Linear.variable(len(self._variables)))
@@ -54,9 +67,11 @@ class Unknowns:
             yield (*region, *forms)
 
     def is_possible(self, region: Region, *forms: Linear) -> bool:
+        self.spend(len(self._always) + len(region))
         return inequalities.is_possible([*self._always, *region, *forms])
 
     def least(self, form: Linear, region: Region) -> float:
+        self.spend(len(self._always) + len(region))
         return inequalities.least(form, [*self._always, *region])
 
     def by_sign(self, form: Linear, region: Region) -> Iterator[tuple[Region, bool]]:
