@@ -11,12 +11,16 @@ from fusewright.passes.collectives.collective import Collective
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value
 from fusewright.passes.rewriting.fusion import Fusion
+from fusewright.passes.sites.family import Phase
 from fusewright.passes.sites.match import Match
 from fusewright.policy.choice import Choice
 from fusewright.report import Site
 
 
 class Observer:
+    def began(self, phase: Phase) -> None:
+        pass
+
     def replacing_collectives(self, facts: GraphFacts) -> None:
         pass
 

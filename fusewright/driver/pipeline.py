@@ -18,6 +18,7 @@ from fusewright.report import Site
 
 def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> dict[Node, Site]:
     """Returns each site by its last node, in graph order."""
+    observer.began(phase)
     in_order = list(graph.nodes)
     with _collector_paused(), exported.checks_set_aside(graph), exported.names_kept(graph):
         sites = collectives.run(graph, settings, observer) if phase is Phase.SPLIT else {}

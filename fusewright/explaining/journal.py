@@ -16,10 +16,12 @@ from fusewright.passes.collectives.collective import Collective
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value, example, is_tensor
 from fusewright.passes.rewriting.fusion import Fusion
+from fusewright.passes.sites.family import Phase
 from fusewright.passes.sites.match import Match
 from fusewright.policy import estimated
 from fusewright.policy.choice import Choice
 from fusewright.report import Rewrite, Site, TensorType
+from fusewright.report.records import GraphKind
 from fusewright.report.sources import code_of
 
 
@@ -32,6 +34,10 @@ class Journal(Observer):
         self._drawn: list[tuple[Sequence[Node], Rewrite]] = []
         self._checks: dict[Node, verify.Check] = {}
         self.failure: str | None = None
+        self.kind: GraphKind = "inference"
+
+    def began(self, phase: Phase) -> None:
+        self.kind = _kind_of(self._graph, phase)
 
     def replacing_collectives(self, facts: GraphFacts) -> None:
         self._before = Before(facts)
@@ -74,7 +80,7 @@ class Journal(Observer):
     def close(self, sites: Mapping[Node, Site]) -> None:
         """Takes the pipeline's result, which is empty if a pass failed."""
         for root, site in sites.items():
-            details = {"result": tensor_type(example(root)), **self._details.get(root, {})}
+            details = {"result": tensor_type(example(root)), "graph": self.kind, **self._details.get(root, {})}
             self._sites[root] = dataclasses.replace(site, module=self._module_of(root), code=code_of(root), **details)
         by_first_site = {edit.roots[0]: edit for edit in self._edits}
         self._edits = [by_first_site[root] for root in sites if root in by_first_site]
@@ -95,6 +101,14 @@ class Journal(Observer):
         """With the error seen so far."""
         site, check = self._sites[root], self._checks.get(root)
         return dataclasses.replace(site, error=check.error, tolerance=check.tolerance) if check else site
+
+
+def _kind_of(graph: Graph, phase: Phase) -> GraphKind:
+    """By AOTAutograd's names for the inputs."""
+    names = {node.name.partition("_")[0] for node in graph.find_nodes(op="placeholder")}
+    if "tangents" not in names:
+        return "forward" if "primals" in names else "inference"
+    return "joint" if phase is Phase.JOINT else "backward"
 
 
 def _tensors(root: Node, alone: Fusion) -> dict[str, Any]:

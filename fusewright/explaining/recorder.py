@@ -15,6 +15,7 @@ from fusewright.common import private_torch
 from fusewright.driver.fusion_pass import FusionPass
 from fusewright.driver.observer import Observer
 from fusewright.explaining.journal import Journal
+from fusewright.passes.attention.flex import INLINED
 from fusewright.report import GraphBreak, GraphPair, Report, Site
 from fusewright.report.sources import ModuleNames, source_in
 
@@ -46,11 +47,13 @@ class Recorder:
             yield
 
     def record(self, graph: Graph, rewrite: Callable[[Graph, Observer], dict[Node, Site]]) -> dict[Node, Site]:
+        if INLINED in next(iter(graph.nodes)).meta:  # a part of a site that is reported already
+            return {}
         before, journal = _snapshot(graph), Journal(graph, self._names.in_this_frame())
         sites = rewrite(graph, journal)
         journal.close(sites)
         self._journals.append(journal)
-        self._graphs.append(GraphPair(before, _snapshot(graph)))
+        self._graphs.append(GraphPair(before, _snapshot(graph), journal.kind))
         self.latest = graph
         if self._verify:
             journal.add_checks()

@@ -28,7 +28,7 @@ def document(report: Findings) -> str:
 
 
 def _site(site: Site) -> dict[str, Any]:
-    plain = ("family", "outcome", "reason", "op", "provider", "module", "source", "code")
+    plain = ("family", "outcome", "reason", "op", "provider", "module", "source", "code", "graph")
     saving = {"bytes": site.bytes_saved, "launches": site.launches_saved}
     return {name: getattr(site, name) for name in plain} | {
         "result": site.result and site.result._asdict(),

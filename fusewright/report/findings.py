@@ -6,13 +6,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fusewright.report.records import GraphBreak, Rewrite, Site, is_mismatch
+from fusewright.report.records import GraphBreak, GraphKind, Rewrite, Site, is_mismatch
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphPair:
     before: GraphModule
     after: GraphModule
+    kind: GraphKind = "inference"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

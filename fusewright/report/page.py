@@ -83,7 +83,8 @@ def _cells(row: Row, estimated: bool, verified: bool) -> Iterator[Markup]:
     results = [tag("div", result) for result in row.results]
     tensors = tag("details", tag("summary", results), operands) if site.operands else results
     yield tag("td.why", row.how_or_why, tag("div.tensors", tensors))
-    yield tag("td.where", (tag("div", path) for path in row.modules), _line(site.source, site.code))
+    places = [*row.modules, *filter(None, [row.graphs])]
+    yield tag("td.where", (tag("div", place) for place in places), _line(site.source, site.code))
     if estimated:
         saved = saving(row.sites)
         lines = [] if saved is None else phrases(saved) + ["with a kernel"] * (not row.has_kernel)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, NamedTuple
 
+# A training step has a joint graph, which is then split into a forward and a backward one.
+GraphKind = Literal["inference", "joint", "forward", "backward"]
+
 _SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
@@ -42,6 +45,7 @@ class Site:
     launches_saved: float | None = dataclasses.field(default=None, compare=False, repr=False)
     error: float | None = dataclasses.field(default=None, compare=False, repr=False)
     tolerance: float | None = dataclasses.field(default=None, compare=False, repr=False)
+    graph: GraphKind = dataclasses.field(default="inference", compare=False, repr=False)
 
 
 def is_mismatch(site: Site) -> bool:

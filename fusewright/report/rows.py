@@ -32,6 +32,12 @@ class Row:
         return folded_paths(site.module for site in self.sites if site.module)
 
     @property
+    def graphs(self) -> str:
+        """Which of a training step's graphs hold the sites."""
+        kinds = list(dict.fromkeys(site.graph for site in self.sites))
+        return "" if kinds == ["inference"] else f"{' and '.join(kinds)} graph{'s' * (len(kinds) > 1)}"
+
+    @property
     def results(self) -> list[str]:
         return list(dict.fromkeys(str(site.result) for site in self.sites if site.result))
 

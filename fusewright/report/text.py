@@ -81,6 +81,8 @@ def _details(row: Row) -> Iterator[str]:
         yield f"MISMATCH: error {worst.error:.1e}, where rounding explains {worst.tolerance:.1e}"
     if row.modules:
         yield f"in {_some(row.modules)}"
+    if row.graphs:
+        yield row.graphs
     if row.results:
         yield _some(row.results)
     if (saved := saving(row.sites)) is not None:
