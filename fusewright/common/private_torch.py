@@ -81,7 +81,7 @@ def is_packaging() -> bool:
     return "torch._inductor.compile_fx" in sys.modules and bool(__getattr__("V").aot_compilation)
 
 
-def chooses_attention_back_ends() -> bool:
+def enters_sdpa_kernel() -> bool:
     """Whether the code that is being compiled enters `sdpa_kernel`. Only Dynamo's graph still shows that."""
     tracer = getattr(__getattr__("tracing_state"), "current_tx", None)
     output = getattr(tracer, "output", None)

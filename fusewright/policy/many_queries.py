@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -21,147 +20,129 @@ from fusewright.policy.costs import has_rival_timings
 
 _SHORTEST, _FEWEST_SCORES, _MOST_VISITED = 1024, 1 << 25, 0.65
 _FAST_WIDTHS = (64, 128)
+_FEWEST_PROGRAMS = 128
 
-Conditions = tuple[Any, ...]
+Guards = tuple[Any, ...]
+
+
+def back_ends_are_chosen() -> bool:
+    """Whether `sdpa_kernel` is in force around the compilation, or anywhere in the compiled code."""
+    cuda = torch.backends.cuda
+    flags = cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.math_sdp_enabled
+    return not all(is_on() for is_on in flags) or private_torch.enters_sdpa_kernel()
 
 
 class Planner:
     def __init__(self, is_forced: bool, codegen: str) -> None:
-        self._is_forced, self._codegen = is_forced, codegen
+        self._is_forced, self._codegen, self._keeps_back_ends = is_forced, codegen, back_ends_are_chosen()
 
     def plan(self, site: LongAttention) -> Plan:
         plan = self._for_the_mask(site, site.mask) if site.mask else Plan()
-        against_groups = _against_groups(site, plan.form) if site.grouping else None
-        plan = plan._replace(groups_heads=bool(site.grouping) and not against_groups)
-        if plan.form is not Form.AS_IT_IS or plan.groups_heads:
-            return plan
-        return Plan(objection="; ".join(filter(None, [self._about(site), against_groups])))
-
-    def _about(self, site: LongAttention) -> str | None:
-        return str(self._flex(site, site.mask)) if site.mask else None
+        against_groups = self._against_groups(site, plan.form)
+        groups_heads = site.grouping is not None and not against_groups
+        if groups_heads or plan.form is not Form.AS_IT_IS:
+            return Plan(plan.form, groups_heads, plan.provided)
+        return Plan(objection="; ".join(filter(None, [plan.objection, against_groups])))
 
     def _for_the_mask(self, site: LongAttention, mask: Mask) -> Plan:
         *_, queries, keys = site.scores
-        # cuDNN has no causal kernel for more queries than keys.
-        is_aligned = site.back_end is not CUDNN or statically_known_true(queries <= keys)
-        if not site.trains_bias:
-            if (provided := _provided(queries, high=mask.open_up_to)) is not None:
-                return Plan(Form.UNMASKED, provided=provided)
-            if is_aligned and (provided := _provided(queries, high=mask.causal_up_to)) is not None:
-                return Plan(Form.CAUSAL, provided=provided)
-        if not isinstance(flex := self._flex(site, mask), str):
-            return Plan(Form.FLEX, provided=flex)
-        takes_both = site.back_end is CPU or (site.back_end is not UNCHOSEN and self._is_timed(site))
+        if site.trains_bias:
+            return Plan(objection="its mask needs a gradient")
+        if (guards := _held(queries, high=mask.open_up_to)) is not None:
+            return Plan(Form.UNMASKED, provided=guards)
+        may_be_causal = site.back_end is not CUDNN or statically_known_true(queries <= keys)
+        if may_be_causal and (guards := _held(queries, high=mask.causal_up_to)) is not None:
+            return Plan(Form.CAUSAL, provided=guards)
+        flex = self._flex(site, mask)
+        takes_both = site.back_end is CPU or (site.back_end is not UNCHOSEN and has_rival_timings(site.device))
         is_causal_too = mask.ahead <= 0 and site.blind_row is BlindRow.ZEROS and not site.given["is_causal"]
-        return (
-            Plan(Form.CAUSAL_AND_MASKED)
-            if is_aligned and takes_both and is_causal_too and not site.trains_bias
-            else Plan()
-        )
+        if flex.objection and may_be_causal and takes_both and is_causal_too:
+            return Plan(Form.CAUSAL_AND_MASKED)
+        return flex
 
-    def _flex(self, site: LongAttention, mask: Mask) -> Conditions | str:
-        """The guards under which flex attention is taken, or why it is not."""
-        if objection := _against_flex(site, mask) or self._cannot_run(site):
-            return objection
+    def _flex(self, site: LongAttention, mask: Mask) -> Plan:
+        objection = _against_flex(site, mask) or self._against_running_flex(site)
+        if objection := objection or (None if self._is_forced else _against_the_speed_of_flex(site, mask)):
+            return Plan(objection=objection)
         *_, queries, keys = site.scores
-        assert site.bias is not None
-        # The kernel indexes the mask in 32 bits.
-        elements = (
-            math.prod(
-                size
-                for size, step in zip(shape(site.bias)[:-2], example(site.bias).stride(), strict=False)
-                if not same(step, 0)
-            )
-            * queries
-            * keys
-        )
-        if (fits := _provided(elements, high=2**31 - 1)) is None:
-            return "its mask may have over 2**31 elements"
-        if self._is_forced:
-            lengths = () if isinstance(queries, int) or hint(queries) < BLOCK else _provided(queries, low=BLOCK)
-        elif objection := self._against_flex_speed(site, mask):
-            return objection
+        if (fits := _held(math.prod(shape(site.stored_bias)[:2]) * queries * keys, high=2**31 - 1)) is None:
+            return Plan(objection="its mask may have 2**31 elements, and flex attention indexes it in 32 bits")
+        if self._is_forced:  # Inductor itself guards on whether there is a whole block
+            lengths = _held(queries, low=BLOCK) if hint(queries) >= BLOCK else _held(queries, high=BLOCK - 1)
         else:
-            enough = (own for own in (_SHORTEST << shift for shift in range(20)) if own < hint(queries))
-            shortest = next((own for own in enough if _visited(mask, own, own) <= _MOST_VISITED), hint(queries))
-            lengths = _provided(queries, low=shortest) if same(queries, keys) or _are_constant(queries, keys) else None
-        return "its lengths are dynamic, and flex attention is slower at some" if lengths is None else (*fits, *lengths)
+            lengths = _held_long_enough(mask, queries, keys)
+        if lengths is None:
+            return Plan(objection="its lengths are dynamic, and cannot be held to those that suit flex attention")
+        return Plan(Form.FLEX, provided=(*fits, *lengths))
 
-    def _cannot_run(self, site: LongAttention) -> str | None:
-        query = example(site.given["query"])
-        if (self._is_restricted and query.device.type != "cpu") or self._chooses_inside:
-            return "sdpa_kernel has chosen its back end"
+    def _against_running_flex(self, site: LongAttention) -> str | None:
+        if self._keeps_back_ends:
+            return "sdpa_kernel has chosen its back end, so flex attention does not skip its hidden blocks"
         if self._codegen == "none":
-            return None if self._is_forced else "flex attention is fast only when Inductor compiles it"
-        if target_of(query.device).vendor not in ("nvidia", "amd"):
-            return "Inductor has no flex attention with a backward for this device"
-        widths = (hint(shape(site.given[name])[-1]) for name in ("query", "value"))
-        if query.dtype == torch.float64 or not all(16 <= width <= 256 for width in widths):
-            return "flex attention has no kernel for its dtype or its head size"
+            return None if self._is_forced else "flex attention skips hidden blocks only when Inductor compiles it"
+        if target_of(site.device).vendor not in ("nvidia", "amd"):
+            return "flex attention, which would skip its hidden blocks, is used only on NVIDIA's and AMD's GPUs"
+        if not all(16 <= width <= 256 for width in _widths(site)):
+            return "flex attention has no kernel for its head size"
         return None
 
-    def _against_flex_speed(self, site: LongAttention, mask: Mask) -> str | None:
-        query, (*_, queries, keys) = example(site.given["query"]), map(hint, site.scores)
-        if not self._is_timed(site):
-            return "flex attention has not been timed against the vendor's on this GPU"
-        if query.element_size() != 2 or any(
-            hint(shape(site.given[own])[-1]) not in _FAST_WIDTHS for own in ("query", "value")
-        ):
-            return "flex attention is known to be faster only in 16 bits, with heads of 64 or 128"
-        if queries < _SHORTEST or count(site.scores) < _FEWEST_SCORES:
-            return "it is too small for skipping blocks to pay"
-        if _visited(mask, queries, keys) > _MOST_VISITED:
-            return "its mask may hide too little for skipping blocks to pay"
+    def _against_groups(self, site: LongAttention, form: Form) -> str | None:
+        if not isinstance(site.grouping, Grouping):
+            return site.grouping
+        is_known = site.back_end is CPU or target_of(site.device).vendor == "nvidia"
+        if form is not Form.FLEX and not (site.back_end.takes_groups and is_known):
+            return "its back end is not known to take grouped heads"
+        # In these two backward kernels, one program works through all the heads of a group.
+        groups = count(site.scores[:2]) // hint(site.grouping.key.group)
+        if form is Form.FLEX:
+            is_enough = groups * hint(site.scores[-1]) // BLOCK >= _FEWEST_PROGRAMS
+        else:
+            is_enough = site.back_end is not CPU or groups >= torch.get_num_threads()
+        if site.backwards and not is_enough and not self._is_forced:
+            return "with so few key heads, a grouped backward would leave the device idle"
         return None
-
-    def _is_timed(self, site: LongAttention) -> bool:
-        return has_rival_timings(example(site.given["query"]).device)
-
-    @functools.cached_property
-    def _is_restricted(self) -> bool:
-        flags = torch.backends.cuda
-        return not all(
-            is_on()
-            for is_on in (
-                flags.cudnn_sdp_enabled,
-                flags.flash_sdp_enabled,
-                flags.mem_efficient_sdp_enabled,
-                flags.math_sdp_enabled,
-            )
-        )
-
-    @functools.cached_property
-    def _chooses_inside(self) -> bool:
-        return private_torch.chooses_attention_back_ends()
 
 
 def _against_flex(site: LongAttention, mask: Mask) -> str | None:
     operands = [site.given[name] for name in ("query", "key", "value")]
-    if not mask.is_plain or site.trains_bias:
+    if not mask.is_plain:
         return "its mask may be a bias, which does more than hide keys"
     if site.back_end is UNCHOSEN or site.call.graph.owning_module is None:
-        return "its back end is not chosen yet"
+        return "its back end is not chosen yet, and its mask is not provably causal"
     if site.given["dropout_p"] or site.given["is_causal"] or isinstance(site.given["scale"], Node):
         return "flex attention does not take its dropout, its is_causal or its scale"
     if site.blind_row is BlindRow.OTHER:
         return "a query may see nothing, and would then get what its finite mask leaves"
     if not _are_constant(*(shape(own)[axis] for own in operands for axis in (1, 3))):
-        return "the number or the size of its heads is dynamic"
+        return "the number or the size of its heads is dynamic, and flex attention is compiled for one"
     return None
 
 
-def _against_groups(site: LongAttention, form: Form) -> str | None:
-    if not isinstance(site.grouping, Grouping):
-        return site.grouping
-    device = example(site.given["query"]).device
-    is_known = site.back_end is CPU or target_of(device).vendor == "nvidia"
-    if form is Form.FLEX or (site.back_end.takes_groups and is_known):
-        return None
-    return "its back end does not take grouped heads"
+def _against_the_speed_of_flex(site: LongAttention, mask: Mask) -> str | None:
+    *_, queries, keys = map(hint, site.scores)
+    if not has_rival_timings(site.device):
+        return "flex attention has not been timed against the vendor's attention on this GPU"
+    if example(site.given["query"]).element_size() != 2 or not set(_widths(site)) <= set(_FAST_WIDTHS):
+        return "flex attention is known to be faster only in 16 bits, with heads of 64 or 128"
+    if queries < _SHORTEST or count(site.scores) < _FEWEST_SCORES:
+        return "it is too small for skipping blocks to pay"
+    if _visited(mask, queries, keys) > _MOST_VISITED:
+        return "its mask may hide too little for skipping blocks to pay"
+    return None
 
 
-def _provided(size: Size, low: float = -math.inf, high: float = math.inf) -> Conditions | None:
-    """The guards that hold a size between two bounds. None if it is outside them, or cannot be guarded."""
+def _held_long_enough(mask: Mask, queries: Size, keys: Size) -> Guards | None:
+    """The longer a sequence that attends to itself, the less of it a band covers."""
+    if not same(queries, keys):
+        return () if _are_constant(queries, keys) else None
+    shortest = _SHORTEST
+    while shortest < hint(queries) and _visited(mask, shortest, shortest) > _MOST_VISITED:
+        shortest *= 2
+    return _held(queries, low=min(shortest, hint(queries)))
+
+
+def _held(size: Size, low: float = -math.inf, high: float = math.inf) -> Guards | None:
+    """What keeps a size between two bounds. None if it is outside them, or cannot be guarded."""
     if not low <= hint(size) <= high:
         return None
     bounds = [size >= int(low)] if low > -math.inf else []
@@ -170,14 +151,16 @@ def _provided(size: Size, low: float = -math.inf, high: float = math.inf) -> Con
     return unproved if not unproved or can_guard_on(size) else None
 
 
-def _are_constant(*sizes: Size) -> bool:
-    return all(same(size, hint(size)) for size in sizes)
-
-
 def _visited(mask: Mask, queries: int, keys: int) -> float:
     """The largest share of the blocks that can hold a visible key."""
-    rows, columns = math.ceil(queries / BLOCK), math.ceil(keys / BLOCK)
-    behind, ahead = (
-        math.ceil(min(max(reach, -queries - keys), queries + keys) / BLOCK) for reach in (mask.behind, mask.ahead)
-    )
+    rows, columns, far = math.ceil(queries / BLOCK), math.ceil(keys / BLOCK), queries + keys
+    behind, ahead = (math.ceil(min(max(reach, -far), far) / BLOCK) for reach in (mask.behind, mask.ahead))
     return sum(max(min(row + ahead + 1, columns) - max(row - behind, 0), 0) for row in range(rows)) / (rows * columns)
+
+
+def _widths(site: LongAttention) -> list[int]:
+    return [hint(shape(site.given[name])[-1]) for name in ("query", "value")]
+
+
+def _are_constant(*sizes: Size) -> bool:
+    return all(same(size, hint(size)) for size in sizes)

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import operator
-import typing
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,12 +15,10 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same
-from fusewright.passes.algebra.axis_maps import AxisMap
 from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.many_queries import BlindRow, LongAttention
-from fusewright.passes.attention.readings import traced
 from fusewright.passes.graph import kinds
-from fusewright.passes.graph.values import aten, evaluate, example, layout, named_arguments, shape
+from fusewright.passes.graph.values import aten, evaluate, example, layout, named_arguments, nodes_in, shape
 
 BLOCK = 128
 INLINED = "fusewright_inlined"  # in the meta of a subgraph's nodes, which become part of the kernel
@@ -39,7 +36,8 @@ class Flex:
         """Returns the new call, and then the backward of each old one."""
         builder, ops = self._builder, torch.ops.higher_order
         query = builder.planned(site.given["query"])
-        with builder.before(site.call, like=site.bias):  # under a checkpoint, each is saved as its origin is
+        # Under a checkpoint, each is saved or not as its origin is.
+        with builder.before(site.call, like=next(nodes_in(site.stored_bias))):
             visible, *lists = self._blocks_of(site, query, key)
         with builder.before(site.call, like=query):
             operands = self._with_fixed_layout(query), key, value
@@ -79,10 +77,7 @@ class Flex:
         return [tuple(nodes.get(id(item), item) for item in blocks), scale, options, (), (visible,)]
 
     def _blocks_of(self, site: LongAttention, query: Node, key: Node) -> Sequence[Node]:
-        assert site.bias is not None
-        builder, opens_blind_rows = self._builder, site.blind_row is BlindRow.UNMASKED
-        bias = traced(site.bias, ()).map.broadcast(site.scores)
-        view = AxisMap(builder.facts.canonical(typing.cast(Node, bias.base)), bias.axes).view()
+        builder, view, opens_blind_rows = self._builder, site.stored_bias, site.blind_row is BlindRow.UNMASKED
         if (name := (builder.facts.key([view, site.scores[2:]]), opens_blind_rows)) not in self._blocks:
             lengths = [builder.size(shape(own)[2], own) for own in (query, key)]
             whole = builder.call(aten.expand.default, builder.planned(view), [-1, -1, *lengths])

@@ -9,14 +9,17 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from fusewright.common.sizes import Size, count
+from fusewright.passes.algebra.axis_maps import AxisMap
 from fusewright.passes.attention import built_in, few_queries, masks, repeats
 from fusewright.passes.attention.masks import Mask
+from fusewright.passes.attention.readings import traced
 from fusewright.passes.attention.repeats import GroupSum, Repeat
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import aten, named_arguments, op_of, source
+from fusewright.passes.graph.values import Value, aten, example, named_arguments, op_of, source
 from fusewright.passes.sites.match import NearMiss, guarded
 
 FAMILY = few_queries.FAMILY.name
@@ -89,9 +92,19 @@ class LongAttention:
     back_end: BackEnd
     given: dict[str, Any]  # the call's arguments
     scores: Sequence[Size]
-    bias: Node | None
+    bias: AxisMap | None  # of the first node that computes it, since each layer has its own
     mask: Mask | None
     grouping: Grouping | str | None  # or why a repeat must stay
+
+    @property
+    def device(self) -> torch.device:
+        return example(self.root).device
+
+    @property
+    def stored_bias(self) -> Value:
+        """With size 1 along each axis where it only repeats, and without the padding that aligns it."""
+        assert self.bias is not None
+        return self.bias.view()
 
     @property
     def trains_bias(self) -> bool:
@@ -140,8 +153,14 @@ def _at(call: Node, facts: GraphFacts, proofs: dict[Hashable, Mask]) -> LongAtte
     if bias is not None and key not in proofs:
         proofs[key] = masks.proved(bias, reading.scores, facts)
     grouping = _grouping(found[0], found[1], call, backwards, facts) if any(found) else None
-    mask = proofs.get(key)
-    return LongAttention(reading.result, call, backwards, back_end, given, reading.scores, bias, mask, grouping)
+    places, mask = bias and _places_of(bias, reading.scores, facts), proofs.get(key)
+    return LongAttention(reading.result, call, backwards, back_end, given, reading.scores, places, mask, grouping)
+
+
+def _places_of(bias: Node, scores: Sequence[Size], facts: GraphFacts) -> AxisMap:
+    own = traced(bias, ()).map
+    assert isinstance(own.base, Node)
+    return AxisMap(facts.canonical(own.base), own.broadcast(scores).axes)
 
 
 def _readers(node: Node) -> Iterator[Node]:

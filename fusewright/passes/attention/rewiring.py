@@ -33,19 +33,23 @@ class Rewirer:
         self._builder = Builder(graph, facts)
         self._flex = Flex(self._builder)
         self._perhaps_dead: list[Node] = []
+        self._replaced: set[Node] = set()  # a backward is tagged as random even with no dropout
 
     def apply(self, site: LongAttention, plan: Plan) -> tuple[list[Node], list[Node]]:
         """Returns the main nodes of what was there, and of what is there now."""
         old = [site.call, *site.backwards]
         key, value = (self._builder.planned(site.given[name]) for name in ("key", "value"))
+        self._perhaps_dead += [node for call in old for node in (*call.all_input_nodes, *call.users, call)]
         grouping = site.grouping if plan.groups_heads and isinstance(site.grouping, Grouping) else None
         if grouping:
             key, value = (self._unrepeated(own, site.call) for own in (grouping.key, grouping.value))
         gradients = [[output(call, place) for place in range(3)] for call in site.backwards]
         if plan.form is Form.FLEX:
             new = self._flex.replace(site, key, value)
+            self._replaced.update(old)
         else:
             new = [_changed(call, key=key, value=value, **_CHANGES[plan.form]) for call in old]
+            _evaluate_again(site.backwards)
         for place, call, own in zip(old[1:], new[1:], gradients, strict=True):
             for gradient in filter(None, own):
                 self._take_gradient(gradient, call, place, grouping)
@@ -55,7 +59,8 @@ class Rewirer:
         pending = self._perhaps_dead
         while pending:
             node = pending.pop()
-            if not node.users and node.op == "call_function" and not node._erased and not kinds.has_effect(node):
+            is_pure = node in self._replaced or (node.op == "call_function" and not kinds.has_effect(node))
+            if is_pure and not node.users and not node._erased:
                 pending += node.all_input_nodes
                 self._builder.graph.erase_node(node)
 
@@ -90,8 +95,6 @@ def _changed(call: Node, **changes: Any) -> Node:
     given = named_arguments(call) | changes
     call.args = tuple(given[own.name] for own in formals if not own.kwarg_only)
     call.kwargs = {own.name: given[own.name] for own in formals if own.kwarg_only and given[own.name] is not None}
-    if "backward" in str(call.target):
-        _evaluate_again([call])
     return call
 
 
