@@ -223,13 +223,13 @@ def test_flex_attention_serves_other_lengths():
 
 
 def test_an_exported_program_gets_no_guard_and_keeps_its_back_ends_open():
-    x, tokens = prompt(20, trains=False), {2: torch.export.Dim("tokens", min=9, max=99)}
+    x, tokens = prompt(20, group=1, trains=False), {2: torch.export.Dim("tokens", min=9, max=99)}
     for fn, is_causal in (decoder, True), (windowed, False):
         module = exported(fn, x, dynamic_shapes=((tokens,) * 3,)).module()
         fusewright.FusionPass(only="attention")(module.graph)
         (call,) = (node for node in module.graph.nodes if "scaled_dot_product" in str(node.target))
         assert (call.args[3] is None) == is_causal
-        assert_matches(module(*(longer := prompt(50, trains=False))), fn(*longer))
+        assert_matches(module(*(longer := prompt(50, group=1, trains=False))), fn(*longer))
 
 
 def keeping_attention():
