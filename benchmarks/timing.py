@@ -1,5 +1,6 @@
 """Clocks. Each takes turns between the contenders, so that drift in the machine falls on all of them alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,13 +52,19 @@ def time_on_device(call: Call, repeats: int = 1, reset: Call = lambda: None) -> 
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
+@functools.cache
+def flushing_buffer() -> torch.Tensor:
+    """If it were first asked for while a CUDA graph warms up, the graph's pool would keep its memory."""
+    return torch.empty(FLUSHED_BYTES, dtype=torch.int8, device="cuda")
+
+
 def time_for_autotuning(call: Call, **_: Any) -> float:
     """Milliseconds for one of Inductor's candidate kernels, with a cold cache.
 
     Inductor's own timer includes any wait for a busy host, and then picks tiles that are up to half slower. Here the
     launches queue up behind a sleeping kernel.
     """
-    cache = torch.empty(FLUSHED_BYTES, dtype=torch.int8, device="cuda")
+    cache = flushing_buffer()
     events = _event_pairs(9)
     call()
     torch.cuda._sleep(SLEEP_CYCLES)

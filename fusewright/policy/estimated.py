@@ -38,20 +38,20 @@ class Estimated:
         if provider.name == "cublas":
             return Refusal(NEIGHBOURS) if around.extra_bytes else matmuls.as_an_epilogue(call, around)
         if provider.name == "triton":
-            return _model_of(call).as_a_kernel(call, around)
+            return _model_of(call, around).as_a_kernel(call, around)
         return _unless(provider.objection(call, self.codegen), call)
 
 
 def saving(call: Call, around: Surroundings) -> Saving | None:
     """What one kernel saves over Inductor's code, for the report. None if there is no model of it."""
-    model = _model_of(call)
+    model = _model_of(call, around)
     return model.saving(call, around) if call.chain.skeleton or model is matmuls else None
 
 
-def _model_of(call: Call) -> ModuleType:
+def _model_of(call: Call, around: Surroundings) -> ModuleType:
     if any(isinstance(stage, Matmul) for stage in call.chain.stages):
         return matmuls
-    if gradients.has_sums(call.chain):
+    if around.is_a_gradient:
         return gradients
     return attention if call.chain.skeleton == ATTENTION else memory_bound
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fusewright.common.sizes import hint
 from fusewright.lowerings.providers import triton
-from fusewright.ops.chains.chain import Chain
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.norm import INDUCTOR_HOLDS
 from fusewright.ops.stages.rotate_runs import RotateRuns
@@ -15,10 +14,6 @@ from fusewright.policy.interface import Gain, Refusal
 from fusewright.policy.memory_bound import AT_THE_FLOOR, floor_of
 
 _WITH_A_ROTATION, _WITH_WIDE_ROWS, _FOR_EACH_SUM = 0.5, 0.1, 0.1  # what Inductor loses, as a share of the floor
-
-
-def has_sums(chain: Chain) -> bool:
-    return any(isinstance(stage, RowSum | ColumnSum) for stage in chain.stages)
 
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:

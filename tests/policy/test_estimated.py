@@ -1,6 +1,7 @@
 """What the default policy fuses and what it leaves, at full size. The GPU is a stand-in."""
 
 import sys
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -16,8 +17,9 @@ from benchmarks.workloads.chains import CHAINS
 from benchmarks.workloads.serving import SERVING
 from fusewright.kernels.targets import Target
 from fusewright.lowerings.providers import triton
+from fusewright.passes.sites.family import Phase
 from tests.decoders import decoder, step_arguments
-from tests.passes.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu
+from tests.passes.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu, turn
 from tests.passes.quantize.spellings import plain
 from tests.support import DEVICE, assert_matches
 
@@ -29,17 +31,17 @@ def verdicts(monkeypatch):
     """Runs the passes as if the tensors were on a GPU, and returns each site's op or reason. Nothing is computed."""
     sites = []
 
-    def decide_and_stop(graph):
-        sites[:] = fusewright.FusionPass()._run(graph)
+    def decide_and_stop(phase, graph):
+        sites[:] = fusewright.FusionPass()._run(graph, phase)
         raise InterruptedError
 
-    @torch.no_grad()
-    def explain(function, *inputs, architecture="sm_90", dynamic=False):
+    def explain(function, *inputs, architecture="sm_90", dynamic=False, trains=False):
+        hook, phase = ("joint_custom_post_pass", Phase.JOINT) if trains else ("post_grad_custom_pre_pass", Phase.SPLIT)
         for name, module in list(sys.modules.items()):
             if name.startswith("fusewright.") and hasattr(module, "target_of"):
                 monkeypatch.setattr(module, "target_of", lambda _: Target("nvidia", "cuda", architecture))
-        with pytest.raises(Exception, match="InterruptedError"):
-            torch.compile(function, dynamic=dynamic, options={"post_grad_custom_pre_pass": decide_and_stop})(*inputs)
+        with pytest.raises(Exception, match="InterruptedError"), torch.set_grad_enabled(trains):
+            torch.compile(function, dynamic=dynamic, options={hook: partial(decide_and_stop, phase)})(*inputs)
         return [(site.family, site.reason or site.op) for site in sites]
 
     monkeypatch.setattr(triton.TritonProvider, "prepare", lambda _, call: triton.plan(call, call.chain.empty_outputs()))
@@ -87,6 +89,31 @@ def test_a_block_gets_the_wide_fusions(verdicts, name, expected):
 @pytest.mark.parametrize("name", ["rope-minimax", "rope-wan", "rope-qwen-image", "rope-llama", "tp4-4", "tp8-64"])
 def test_a_query_and_a_key_share_a_launch(verdicts, name, dynamic):
     assert verdicts(*full_size((CHAINS | SERVING)[name]), dynamic=dynamic) == [ROPE, ROPE]
+
+
+@pytest.mark.parametrize(("architecture", "verdict"), [("sm_90", "chain"), ("sm_80", "have not been timed")])
+def test_a_blocks_backward_chains_are_fused_where_they_were_timed(verdicts, architecture, verdict):
+    block, *inputs = full_size(BLOCKS["wan"])
+    found = verdicts(
+        block.requires_grad_(), inputs[0].requires_grad_(), *inputs[1:], architecture=architecture, trains=True
+    )
+    assert Counter(family for family, _ in found) == {"adaln": 5, "rope": 2, "residual_gate": 1, "linear_gelu": 1}
+    assert all(verdict in own for _, own in found)
+
+
+def test_a_backward_chain_with_no_sum_to_take_in_is_kept(verdicts):
+    gate, up = (x.requires_grad_() for x in empty((4096, 1024), (4096, 1024)))
+    assert verdicts(swiglu, gate, up, trains=True) == [("glu", AT_THE_FLOOR)]
+    assert verdicts(rms_norm, gate, trains=True) == [("adaln", AT_THE_FLOOR)]
+
+
+def test_a_rotation_writes_its_heads_where_a_copy_would(verdicts):
+    def function(x, cos, weight):
+        out = x.clone()
+        out[..., :64], out[..., 64:] = turn(*x.chunk(2, -1), cos, cos)
+        return out.transpose(1, 2).flatten(2) @ weight
+
+    assert verdicts(function, *empty((4, 32, 2048, 128), (2048, 64), (4096, 8))) == [("rope", "rope")]
 
 
 def test_asking_for_a_size_is_not_another_use(verdicts):

@@ -11,7 +11,7 @@ import torch
 from benchmarks import profiling
 from benchmarks.options import Options
 from benchmarks.profiling import Trace
-from benchmarks.timing import Call, capture, time_on_device, time_on_host
+from benchmarks.timing import Call, capture, flushing_buffer, time_on_device, time_on_host
 
 
 class Clock:
@@ -92,6 +92,7 @@ class TokenTime(Clock):
 
     def peak_bytes(self) -> int:
         """All that is reserved, since the pool of the CUDA graphs does not count as allocated."""
+        flushing_buffer.cache_clear()
         torch.cuda.empty_cache()
         super().peak_bytes()
         return torch.cuda.max_memory_reserved()

@@ -14,7 +14,7 @@ from benchmarks.gpu_lock import alone_on_the_gpu
 from benchmarks.options import Options
 from benchmarks.suites.models.cases import CASES
 from benchmarks.suites.models.compiling import cold_compiler, compile_figures
-from benchmarks.timing import Call, summarise, time_on_host, time_replays
+from benchmarks.timing import Call, flushing_buffer, summarise, time_on_host, time_replays
 from benchmarks.workloads.models import Compiler
 from benchmarks.workloads.tensors import randn
 
@@ -42,6 +42,8 @@ class Contestant:
             modes.enter_context(cold_compiler())
             with alone_on_the_gpu():
                 self._task = self._case.build(options)
+                if on_gpu:
+                    flushing_buffer()
                 with compile_figures() as figures:
                     self._run = self._task.bind_liger() if self._name == "liger" else self._task.bind(self._compiler())
                     self._run()

@@ -15,7 +15,7 @@ from fusewright.kernels import strides, targets
 from fusewright.kernels.launch import VECTOR, Constant, Launch, Written, blocks, power_of_two_above
 from fusewright.kernels.plans.row_operands import RowOperands
 from fusewright.kernels.plans.row_steps import Steps
-from fusewright.kernels.terms import Write
+from fusewright.kernels.terms import Load, Write
 from fusewright.kernels.triton.columns import fusewright_columns, fusewright_totals
 from fusewright.kernels.tuning import columns
 
@@ -33,14 +33,18 @@ def plan(writes: Sequence[Write], sums: Sequence[Write]) -> list[Launch]:
     kept = [_kept_axes(own.out, outer, width) for own in sums]
     groups, rows = math.prod(outer[: max(kept)]), math.prod(outer[max(kept) :])
 
-    walk = columns.walk(width, given.reduces, targets.target_of(device).family)
+    lane_bytes = sum(own.tensor.element_size() for own in given.places if isinstance(own, Load) and own.is_per_lane)
+    walk = columns.walk(width, given.reduces, lane_bytes, targets.target_of(device).family)
     across = blocks(width, walk.held * walk.block)
     wanted = targets.compute_units(device) * walk.programs_per_unit // max(hint(groups) * across, 1)
     parts = max(min(wanted, blocks(hint(rows), walk.rows)) if isinstance(rows, int) else wanted, 1)
     partials = [own.out.new_empty((groups * parts * width,), dtype=torch.float32) for own in sums]
 
     align = strides.alignment(given.strides)
-    steps = Steps(writes, given.places, align, holds=True, summands=summands)
+    # No element is loaded by two threads here. So a write in place needs no barrier, which would stop loading ahead.
+    steps = Steps(
+        [write._replace(is_in_place=False) for write in writes], given.places, align, holds=True, summands=summands
+    )
     walking = given.arguments | steps.slots() | {"partials": tuple(map(Written, partials)), "rows": rows}
     walking |= {"width": Constant(width), "PARTS": parts, "ROWS": walk.rows, "BLOCK": walk.block, "BLOCKS": walk.held}
     walking |= {"STAGES": walk.stages}

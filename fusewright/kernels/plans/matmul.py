@@ -80,7 +80,11 @@ class _Siblings:
         can_stream = same(self._rows, 1) and self._weight.is_floating_point() and 0 < self._depth <= _DEEPEST
         if is_wide and not can_stream:
             raise UnsupportedError(f"the kernel multiplies in float32 only one row of up to {_DEEPEST} channels")
-        self._is_one_row = is_wide or (can_stream and not self._is_transposed)
+        columns = sum(layer.columns * len(layer.products) for layer in layers)
+        pays = isinstance(layers[0].x, Term) or few_rows.streams_faster(
+            columns, self._depth, self._weight.element_size()
+        )
+        self._is_one_row = is_wide or (can_stream and pays and not self._is_transposed)
         targets.check_matmul(self._device)
 
     def launches(self, table: str) -> Iterator[Launch]:

@@ -37,7 +37,7 @@ class Steps:
         everything = terms.in_order([*(write.value for write in writes), *summands])
         reductions = [term for term in everything if isinstance(term, Reduction)]
         if holds:  # checking an index waits for it, so the row's own loads go first
-            is_a_gradient = any(type(own) is Sum for own in reductions)  # each of its sums would wait for a load
+            is_a_gradient = summands or Sum in map(type, reductions)  # each of its sums would wait for a load
             first = terms.of_kind(Load, everything if is_a_gradient else reductions[:1] or everything)
             self._add(values=[load for load in first if _is_streamed(load, writes[0].out)])
         for place, reduction in enumerate(reductions):

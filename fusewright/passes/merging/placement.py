@@ -18,6 +18,7 @@ from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import argument, aten, dtype, example, is_tensor, op_of, shape, source
 from fusewright.passes.merging import pointwise
 from fusewright.passes.merging.joins import earlier, final_readers
+from fusewright.passes.rewriting.region import same_layout
 from fusewright.passes.sites.match import Draft, Output
 
 _REACH = 48  # nodes after a site
@@ -38,8 +39,8 @@ def end_of_pointwise(root: Node, owned: Collection[Node], facts: GraphFacts, is_
             if count(shape(node)) != count(shape(root)):
                 break
             end = end if pending or is_mask else node
-        elif not pending and end is None and _widens(node) and node is not root:
-            end = node
+        elif not pending and end is None and node is not root:
+            end = node if _widens(node) or (_reorders(node) and node not in owned) else None
         for reader in kinds.readers(node):
             if reader not in seen:
                 seen.add(reader)
@@ -52,6 +53,11 @@ def end_of_pointwise(root: Node, owned: Collection[Node], facts: GraphFacts, is_
 
 def _widens(node: Node) -> bool:
     return op_of(node) in kinds.CASTS and dtype(node) in ROUNDINGS and not holds(dtype(source(node)), dtype(node))
+
+
+def _reorders(node: Node) -> bool:
+    """As when a rotated gradient's heads are put back beside each other."""
+    return op_of(node) is aten.clone and not same_layout(example(node), example(source(node)))
 
 
 def destination_of(root: Node) -> Node | None:

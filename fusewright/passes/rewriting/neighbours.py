@@ -30,6 +30,7 @@ class Surroundings:
     copied_bytes: int = 0  # that stock writes only to repeat or rearrange an operand
     is_one_call: bool = False  # whether stock does it all in one call to a vendor's attention
     is_a_prompt: bool = False  # whether its rows are tokens of a dynamic length, rather than a batch of a few each
+    is_a_gradient: bool = False
 
 
 class Neighbours:
@@ -46,8 +47,9 @@ class Neighbours:
         """`written` holds the results of the fusions chosen so far, which are in memory anyway."""
         region = fusion.region
         extra_bytes = extra_launches = 0.0
+        saved = set(map(lifetimes.base_of, fusion.draft.saved or ()))  # stock saves as much
         for key, base in {self._facts.key(base): base for base in _bases(fusion)}.items():
-            if is_computed_inline(base) and base not in written and base not in (fusion.draft.saved or ()):
+            if is_computed_inline(base) and base not in written and base not in saved:
                 share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
@@ -68,6 +70,7 @@ class Neighbours:
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=not _writes_into(fusion) and any(op_of(node) in kinds.SCATTERS for node in region.inside),
             copied_bytes=sum(_bytes(node) for node in region.inside if op_of(node) in _REPEATS),
+            is_a_gradient=fusion.draft.saved is not None,
             is_one_call=any(op_of(node) in kinds.ATTENTIONS for node in fusion.draft.starts),
             is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
         )
