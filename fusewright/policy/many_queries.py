@@ -13,12 +13,14 @@ from fusewright.common import private_torch
 from fusewright.common.sizes import Size, can_guard_on, count, hint, same
 from fusewright.kernels.targets import target_of
 from fusewright.passes.attention.flex import BLOCK
-from fusewright.passes.attention.many_queries import CPU, CUDNN, UNCHOSEN, BlindRow, Form, Grouping, LongAttention, Plan
+from fusewright.passes.attention.many_queries import CPU, UNCHOSEN, BlindRow, Form, Grouping, LongAttention, Plan
 from fusewright.passes.attention.masks import Mask
 from fusewright.passes.graph.values import example, shape
 from fusewright.policy.costs import has_rival_timings
 
-_SHORTEST, _FEWEST_SCORES, _MOST_VISITED = 1024, 1 << 25, 0.65
+_SHORTEST, _FEWEST_SCORES = 1024, 1 << 26
+# Of the blocks. At lengths that may not be whole blocks, flex attention takes up to four times as long for each.
+_MOST_VISITED, _MOST_VISITED_IF_RAGGED = 0.65, 1 / 12
 _FAST_WIDTHS = (64, 128)
 _FEWEST_PROGRAMS = 128
 
@@ -45,18 +47,17 @@ class Planner:
         return Plan(objection="; ".join(filter(None, [plan.objection, against_groups])))
 
     def _for_the_mask(self, site: LongAttention, mask: Mask) -> Plan:
-        *_, queries, keys = site.scores
+        queries = site.scores[-2]
         if site.trains_bias:
             return Plan(objection="its mask needs a gradient")
         if (guards := _held(queries, high=mask.open_up_to)) is not None:
             return Plan(Form.UNMASKED, provided=guards)
-        may_be_causal = site.back_end is not CUDNN or statically_known_true(queries <= keys)
-        if may_be_causal and (guards := _held(queries, high=mask.causal_up_to)) is not None:
+        if (guards := _held(queries, high=mask.causal_up_to)) is not None:
             return Plan(Form.CAUSAL, provided=guards)
         flex = self._flex(site, mask)
         takes_both = site.back_end is CPU or (site.back_end is not UNCHOSEN and has_rival_timings(site.device))
         is_causal_too = mask.ahead <= 0 and site.blind_row is BlindRow.ZEROS and not site.given["is_causal"]
-        if flex.objection and may_be_causal and takes_both and is_causal_too:
+        if flex.objection and takes_both and is_causal_too:
             return Plan(Form.CAUSAL_AND_MASKED)
         return flex
 
@@ -128,6 +129,9 @@ def _against_the_speed_of_flex(site: LongAttention, mask: Mask) -> str | None:
         return "it is too small for skipping blocks to pay"
     if _visited(mask, queries, keys) > _MOST_VISITED:
         return "its mask may hide too little for skipping blocks to pay"
+    is_ragged = not _are_constant(*site.scores[-2:]) or queries % BLOCK or keys % BLOCK
+    if is_ragged and _visited(mask, queries, keys) > _MOST_VISITED_IF_RAGGED:
+        return f"flex attention is slow unless its lengths are constant multiples of {BLOCK}"
     return None
 
 
@@ -136,7 +140,7 @@ def _held_long_enough(mask: Mask, queries: Size, keys: Size) -> Guards | None:
     if not same(queries, keys):
         return () if _are_constant(queries, keys) else None
     shortest = _SHORTEST
-    while shortest < hint(queries) and _visited(mask, shortest, shortest) > _MOST_VISITED:
+    while shortest < hint(queries) and _visited(mask, shortest, shortest) > _MOST_VISITED_IF_RAGGED:
         shortest *= 2
     return _held(queries, low=min(shortest, hint(queries)))
 

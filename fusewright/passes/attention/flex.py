@@ -61,7 +61,9 @@ class Flex:
             return getattr(node.graph.owning_module, str(node.target)) if INLINED in node.meta else example(node)
 
         with private_torch.without_autocast():
-            return self._builder.call_giving(target(*torch.fx.map_arg(args, value_of)), target, *args)
+            node = self._builder.call_giving(target(*torch.fx.map_arg(args, value_of)), target, *args)
+        node.meta["original_aten"] = target  # Inductor names the kernel after it
+        return node
 
     def _rest(self, site: LongAttention, operands: Sequence[Node], visible: Node, lists: Sequence[Node]) -> list[Any]:
         """The arguments that both calls end with, in the forms that this torch gives them."""

@@ -1,14 +1,18 @@
 """What becomes of the GPU's back ends, on graphs of fake tensors."""
 
+import collections
+
 import pytest
 import torch
+from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewright
 from fusewright.kernels.targets import assuming, target_named
-from fusewright.passes.graph.values import named_arguments
+from fusewright.passes.graph.values import named_arguments, op_of
 from fusewright.passes.sites.family import Phase
 from tests.passes.attention.common import repeated
 from tests.passes.attention.long import GROUPED
@@ -41,25 +45,43 @@ MASKS = {
 }
 
 
-def outcome(back_end, mask, target="sm_90", batch=4, heads=(32, 8), tokens=2048, width=64, dtype=torch.bfloat16):
-    def step(query, key, value, given):
-        i = torch.arange(tokens)
-        result = back_end(query, repeated(key, query), repeated(value, query), MASKS[mask](i[:, None], i, given))
-        return result, torch.autograd.grad(result, [x for x in (query, key, value, given) if x.requires_grad], query)
+def outcome(back_end, mask, target="sm_90", batch=4, heads=(32, 8), tokens=2048, width=64, **options):
+    """What the report says, once it is seen that nothing else of the old attention is left."""
+    dtype, trains = options.get("dtype", torch.bfloat16), options.get("trains", True)
 
-    with FakeTensorMode():
-        operands = [torch.empty(batch, n, tokens, width, dtype=dtype, requires_grad=True) for n in (*heads, heads[1])]
+    def step(query, key, value, given):
+        i = torch.arange(query.shape[2])
+        result = back_end(query, repeated(key, query), repeated(value, query), MASKS[mask](i[:, None], i, given))
+        trained = [x for x in (query, key, value, given) if x.requires_grad]
+        return result, *(torch.autograd.grad(result, trained, query) if trains else ())
+
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        if options.get("is_dynamic"):
+            symbol = mode.shape_env.create_symbol(tokens, ConstantSource("tokens"), DimDynamic.DYNAMIC)
+            tokens = mode.shape_env.create_symintnode(symbol, hint=tokens)
+        operands = [torch.empty(batch, n, tokens, width, dtype=dtype, requires_grad=trains) for n in (*heads, heads[1])]
         given = torch.empty(batch, tokens, dtype=dtype if mask == "learnt" else torch.int64)
         module = make_fx(step)(*operands, given.requires_grad_(mask == "learnt"))
-        wanted = [(x.shape, x.dtype) for x in torch.utils._pytree.tree_leaves(module(*operands, given))]
+        wanted = [(x.shape, x.dtype) for x in module(*operands, given)]
         with assuming(target_named(target)):
-            (site,) = fusewright.FusionPass(only="attention")._run(module.graph, Phase.JOINT)
+            (site,) = fusewright.FusionPass(only="attention")._run(module.graph, Phase.JOINT if trains else Phase.SPLIT)
         with torch.no_grad():
-            assert [(x.shape, x.dtype) for x in torch.utils._pytree.tree_leaves(module(*operands, given))] == wanted
-    pair = [named_arguments(node) for node in module.graph.nodes if "scaled_dot_product" in str(node.target)]
-    assert len(pair) == (0 if "flex" in (site.op or "") else 2)
-    assert len({(own["is_causal"], own.get("attn_bias") is None, own["key"], own["value"]) for own in pair}) <= 1
+            assert [(x.shape, x.dtype) for x in module(*operands, given)] == wanted
+    assert_only_what_is_needed(module.graph, site.op or "", trains)
     return site.reason or site.op
+
+
+def assert_only_what_is_needed(graph, op, trains):
+    """Inductor would keep a dead call, which is tagged as random."""
+    ops = collections.Counter(map(op_of, graph.nodes))
+    calls = [named_arguments(node) for node in graph.nodes if "scaled_dot_product" in str(node.target)]
+    flex = [node for node in graph.nodes if "flex_attention" in str(node.meta.get("original_aten"))]
+    assert (len(calls), len(flex)) == ((0, 1 + trains) if "flex" in op else (1 + trains, 0))
+    assert len({(own["is_causal"], own.get("attn_bias") is None, own["key"], own["value"]) for own in calls}) <= 1
+    if "enable_gqa" in op:
+        assert not [node for node in graph.nodes if op_of(node) is aten.expand and node.meta["val"].ndim == 5]
+    if op.removesuffix(GROUPED) == "is_causal":
+        assert not ops[aten.where]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +93,15 @@ def outcome(back_end, mask, target="sm_90", batch=4, heads=(32, 8), tokens=2048,
         (flash, "causal", {"target": "gfx942"}, "its back end is not known to take grouped heads"),
         (cudnn, "padded", {}, "flex_attention" + GROUPED),
         (efficient, "window", {}, "flex_attention" + GROUPED),
-        (cudnn, "padded", {"batch": 1, "heads": (14, 2)}, "flex_attention"),
+        (cudnn, "causal", {"trains": False}, "is_causal" + GROUPED),
+        (cudnn, "padded", {"trains": False}, "flex_attention" + GROUPED),
+        (efficient, "causal", {"trains": False}, "is_causal"),
+        (efficient, "padded", {"trains": False}, "flex_attention" + GROUPED),
+        (cudnn, "padded", {"batch": 1, "heads": (28, 4)}, "flex_attention"),
+        (cudnn, "padded", {"tokens": 2000}, "enable_gqa"),
+        (cudnn, "packed", {"tokens": 2000}, "is_causal with the mask" + GROUPED),
+        (cudnn, "window", {"tokens": 10_000}, "flex_attention" + GROUPED),
+        (cudnn, "packed", {"is_dynamic": True, "trains": False}, "is_causal with the mask" + GROUPED),
         (cudnn, "padded", {"target": "sm_100"}, "enable_gqa"),
         (cudnn, "padded", {"tokens": 128}, "enable_gqa"),
         (cudnn, "packed", {"width": 256}, "is_causal with the mask" + GROUPED),
