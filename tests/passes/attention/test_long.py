@@ -222,6 +222,7 @@ def test_flex_attention_serves_other_lengths():
     assert compiled_for_any_length(windowed, [200, 256, 300], True) == ["flex_attention" + GROUPED]
 
 
+@slow
 def test_an_exported_program_gets_no_guard_and_keeps_its_back_ends_open():
     x, tokens = prompt(20, group=1, trains=False), {2: torch.export.Dim("tokens", min=9, max=99)}
     for fn, is_causal in (decoder, True), (windowed, False):

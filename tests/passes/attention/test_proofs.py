@@ -165,6 +165,7 @@ def test_more_keys_than_queries_are_causal_only_from_the_top_left():
     assert proved(wide(3)).causal_up_to < 2
 
 
+@pytest.mark.slow
 def test_a_long_formula_is_given_up():
     def build(x):
         mask = below(x)
