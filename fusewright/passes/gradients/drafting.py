@@ -42,6 +42,7 @@ class Backward:
 
     nodes: Collection[Node]  # all that depend on a tangent
     origins: Origins
+    stale: set[Node]
     turns: Mapping[Node, Rotation]
     in_sites: set[Node] = dataclasses.field(default_factory=set)
 

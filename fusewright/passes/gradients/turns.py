@@ -44,6 +44,8 @@ def turn_before(
     if pairing.rotary_dim < pairing.width or pairing.interleaved_out != pairing.interleaved:
         return None
     stage, sizes = draft.outputs[0].value, draft.shape
+    if hint(sizes[-1]) * pairing.groups != pairing.width:  # one value for all lanes, as the gradient of a sum has
+        return None
     x = stage.x
     tables = [
         _per_lane(with_rank(own, len(sizes)), hint(sizes[-1]), stage.interleaved) for own in (stage.cos, stage.sin)
