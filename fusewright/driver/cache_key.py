@@ -11,13 +11,14 @@ from fusewright.driver.settings import Settings
 from fusewright.kernels import tuning
 from fusewright.ops.definition.registry import OUTSIDE, providers
 from fusewright.passes.families import RULES
+from fusewright.policy.many_queries import back_ends_are_chosen
 
 
 def cache_key(settings: Settings) -> str:
     fingerprints = [provider.fingerprint() for provider in providers().values()] + staging.fingerprint()
     fingerprints += [*OUTSIDE.fingerprint(), *RULES.fingerprint(), *(repr(r.formula) for r in RULES.loaded().values())]
     parts = _source_digest(), tuning.loaded_tables(), fingerprints, settings, _marks(), failures.is_strict()
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return hashlib.sha256(repr((parts, back_ends_are_chosen())).encode()).hexdigest()
 
 
 def _marks() -> list[list[str]]:

@@ -101,9 +101,14 @@ def _add_check(graph: Graph, edit: Edit) -> Check:
         return cast(new, before.calls[old].value.dtype) if is_tensor(new) else new
 
     users = [list(result.users) for result in edit.new]
-    for old in edit.removed(also=lambda node: before.successor(node) > last):  # an op may precede views of its weights
-        call = before.calls[old]
-        copies[old] = add(old.target, *map_arg(call.args, present), **map_arg(call.kwargs, present))
+    if edit.fusion and edit.fusion.draft.saved is not None:
+        copies = _on_the_reference(edit, add)
+    else:
+        for old in edit.removed(
+            also=lambda node: before.successor(node) > last
+        ):  # an op may precede its weights' views
+            call = before.calls[old]
+            copies[old] = add(old.target, *map_arg(call.args, present), **map_arg(call.kwargs, present))
 
     check, key = Check(_roundoff([*copies.values(), *edit.new])), next(_keys)
     _running[key] = check
@@ -113,6 +118,18 @@ def _add_check(graph: Graph, edit: Edit) -> Check:
             if reader > compared:
                 reader.replace_input_with(result, compared)
     return check
+
+
+def _on_the_reference(edit: Edit, add: Callable[..., Node]) -> dict[Node, Node]:
+    """For a backward chain. Its old nodes would have values saved, and so change what the forward graph fuses."""
+    assert edit.fusion is not None
+    added, again = sorted(edit.added()), dict[Node, Node]()
+    op = max(node for node in added if node.target is edit.fusion.op.overload)
+    for node in added:
+        if node is op or not again.keys().isdisjoint(node.all_input_nodes):
+            options = dict(node.kwargs) | ({"provider": "reference"} if node is op else {})
+            again[node] = add(node.target, *map_arg(node.args, lambda own: again.get(own, own)), **options)
+    return {old: again[new] for old, new in zip(edit.old, edit.new, strict=True)}
 
 
 def _roundoff(nodes: Iterable[Node]) -> float:

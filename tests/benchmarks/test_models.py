@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama
 from benchmarks import cli, gpu_lock, profiling, timing
 from benchmarks.contenders import relative_error
 from benchmarks.options import Options
-from benchmarks.suites.models import SUITE, cases, clocks, schedule, workers
+from benchmarks.suites.models import SUITE, cases, clocks, contestant, schedule, workers
 from benchmarks.suites.models.cases import CASES
 from benchmarks.workloads import liger
 from benchmarks.workloads.models import decoders, generating
@@ -331,6 +331,7 @@ def mock_gpu(monkeypatch):
         yield SimpleNamespace(events=lambda: [kernel("gemm", 30), kernel("triton_poi", 10)] * profiling.CALLS_PER_TRACE)
 
     monkeypatch.setattr(profiling, "profile", profile)
+    monkeypatch.setattr(contestant, "flushing_buffer", lambda: None)
     for module in (timing, clocks):
         monkeypatch.setattr(module, "capture", lambda calls: SimpleNamespace(replay=calls[0]))
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: mock.Mock(elapsed_time=lambda end: 2.0))

@@ -93,9 +93,13 @@ def test_a_script_gets_its_arguments_and_its_folder(script, tmp_path, capsys):
     assert (sys.argv, sys.path, torch._TorchCompileInductorWrapper.__call__) == before
 
 
-def test_a_script_that_trains_has_its_backward_graph_reported(script, capsys):
-    assert explain(*QUICK, "--verify", script(then="model(*Stack.inputs()).sum().backward()")) == 0
-    assert "declined in 3 graphs" in capsys.readouterr().out
+def test_a_script_that_trains_has_its_backward_graph_reported(script, tmp_path, capsys):
+    trains = script(then="model(*Stack.inputs()).sum().backward()")
+    assert explain(*QUICK, "--verify", "--json", "report.json", trains) == 0
+    assert "declined in 4 graphs" in capsys.readouterr().out
+    fused = [site for site in json.loads((tmp_path / "report.json").read_text())["sites"] if site["outcome"] == "fused"]
+    assert {site["graph"] for site in fused} >= {"inference", "joint", "forward"}
+    assert all(site["verification"]["passed"] for site in fused)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("sys.exit(3)", 3), ("raise KeyError('planted')", 1)])

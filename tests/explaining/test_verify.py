@@ -117,7 +117,8 @@ def test_writes_and_random_draws_happen_once():
 def test_gradients_still_flow():
     fn, inputs = chain("residual_gate")
     report = fusewright.explain(fn, verify=True, **ALWAYS)(*(x.requires_grad_() for x in inputs))
-    assert_all_pass(report)
+    backward, forward = report.sites
+    assert backward.error is None and forward.error <= forward.tolerance  # the backward pass is still to run
     assert_matches(torch.autograd.grad(report.output.sum(), inputs), torch.autograd.grad(fn(*inputs).sum(), inputs))
 
 

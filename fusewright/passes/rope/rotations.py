@@ -174,7 +174,8 @@ def _rotation(root: Node, lane_axes: int, x: Node, chain: LinearChain, facts: Gr
 
     def holds_all_of_x(earlier: Read) -> bool:
         whole = earlier.coefficient == 1 and earlier.outer_axes == direct.outer_axes
-        return whole and is_float(earlier.node) and lanes_are_dense(example(earlier.node))
+        is_no_repeat = len(set(earlier.flat)) == len(set(direct.flat))
+        return whole and is_no_repeat and is_float(earlier.node) and lanes_are_dense(example(earlier.node))
 
     read, outer_rank = earliest(direct.at(x), holds_all_of_x), len(shape(root)) - lane_axes
     if (precision := dtype(read.node)) not in tables_by_precision:

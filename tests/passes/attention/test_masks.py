@@ -1,5 +1,7 @@
 """Every element of the mask counts, and what it hides is not read."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -49,7 +51,10 @@ MASKS = {
 
 @each("mask", MASKS)
 def test_every_element_counts(mask):
-    assert_fused(sdpa, *operands(TOKENS, length=LENGTH), mask())
+    given = mask()
+    refused_by_a_gpu = given.shape[-1] == 1  # in eager, whose fused back ends want a value for each key
+    with sdpa_kernel(SDPBackend.MATH) if refused_by_a_gpu else contextlib.nullcontext():
+        assert_fused(sdpa, *operands(TOKENS, length=LENGTH), given)
 
 
 BLIND = {

@@ -115,4 +115,4 @@ def test_a_rotation_whose_gradient_has_one_value_for_all_lanes():
         return rope(rms_norm(x) * w, cos, sin).sum(-1)
 
     inputs = *trainable((B, S, H, D), (D,)), *tensors((S, 1, D), (S, 1, D))
-    assert backward_chains(checked_report(fn, *inputs, skip="rope"))
+    assert backward_chains(checked_report(fn, *inputs))
