@@ -193,9 +193,9 @@ def test_what_the_kernel_lacks_is_declined_with_its_reason(fn, reason):
 
 @torch.no_grad()
 def test_dropout_is_declined():
-    report = fusewright.explain(lambda *x: sdpa(*x, dropout_p=1.0), **ALWAYS)(*operands())
+    report = fusewright.explain(lambda *x: sdpa(*x, dropout_p=1.0), **ALWAYS)(*(given := operands()))
     assert "fused" not in verdicts(report)
-    assert not report.output.any()
+    assert_matches(report.output, sdpa(*given, dropout_p=1.0))  # zeros, or on a GPU NaN
 
 
 LOOK_ALIKES = {

@@ -13,7 +13,7 @@ from tests.passes.gradients.common import (
     saved_bytes,
     trainable,
 )
-from tests.support import ALWAYS, assert_matches, executed_ops, randn
+from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn
 
 X, PER_SAMPLE, WEIGHT = (B, S, C), (B, 1, C), (C,)
 
@@ -102,6 +102,8 @@ SAVING = {
 
 @each(("fn", "shapes", "family"), SAVING)
 def test_no_more_is_saved_than_by_stock(fn, shapes, family):
+    if fn is gated_attention and DEVICE != "cpu":
+        pytest.skip("a GPU's attention writes its heads side by side, so nothing is copied")
     report = checked_report(fn, *(inputs := trainable(*shapes)))
     assert bool(backward_chains(report)) == bool(family)
     assert report.sites[0].family == family if family else "would have to save" in report.sites[0].reason
