@@ -14,6 +14,7 @@ from fusewright.lowerings.inductor import fused_ops
 from fusewright.ops.definition import registry
 from fusewright.passes.attention import counters
 from fusewright.passes.attention.few_queries import Attention
+from fusewright.passes.gradients import ordering
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.merging.merge import merged
 from fusewright.passes.rewriting.fusion import Fusion, planned
@@ -51,6 +52,8 @@ def run(graph: Graph, families: Sequence[Family], settings: Settings, observer: 
         for verdict in done:
             assert isinstance(verdict.outcome, Gain)
             guard_on([*verdict.fusion.draft.provided, *verdict.outcome.provided])
+            if verdict.fusion.draft.saved is not None:
+                ordering.weights_first(replaced[verdict.fusion.call])
         if any(isinstance(match, Attention) for verdict in done for match in verdict.fusion.matches):
             counters.advance_together(graph, facts)
         for fusion, reason in failed.items():

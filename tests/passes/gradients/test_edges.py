@@ -118,3 +118,15 @@ def test_a_rotation_whose_gradient_has_one_value_for_all_lanes():
 
     inputs = *trainable((B, S, H, D), (D,)), *tensors((S, 1, D), (S, 1, D))
     assert backward_chains(checked_report(fn, *inputs))
+
+
+def test_a_weights_gradient_comes_before_the_one_that_a_chain_reads():
+    """So the activation is freed before a tensor of its size is allocated."""
+
+    def fn(x, up, bias, down):
+        return F.gelu(F.linear(x, up, bias)) @ down
+
+    report = checked_report(fn, *trainable(X, (96, C), (96,), (96, 8)))
+    assert backward_chains(report)
+    products = report.graphs[0].after.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert [tuple(node.meta["val"].shape) for node in sorted(products)[1:3]] == [(96, 8), (B * S, 96)]
