@@ -27,13 +27,20 @@ def patch_the_language_once_a_launch():
 
 
 def round_like_a_gpu():
-    """The interpreter truncates float32 to bfloat16, where a GPU rounds to the nearest."""
+    """The interpreter truncates float32 to bfloat16, misreads a subnormal bfloat16, and rounds an fma twice."""
     cast = interpreter.InterpreterBuilder.cast_impl
 
     def rounding_cast(builder, source, target):
         if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
             bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
             return interpreter.TensorHandle(bits, target.scalar)
+        if source.dtype.scalar == tl.bfloat16 and target.scalar == tl.float32:
+            return interpreter.TensorHandle((source.data.astype("uint32") << 16).view("float32"), target.scalar)
         return cast(builder, source, target)
 
-    interpreter.InterpreterBuilder.cast_impl = rounding_cast
+    def fused(builder, x, y, z):
+        return interpreter.TensorHandle(
+            (x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    interpreter.InterpreterBuilder.cast_impl, interpreter.InterpreterBuilder.create_fma = rounding_cast, fused

@@ -63,8 +63,8 @@ OPERATIONS |= {
     "gelu": Operation(  # the CPU's own is NaN at infinity
         lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)), "0.5 * {0} * (1.0 + tl.erf(0.7071067811865476 * {0}))"
     ),
-    "gelu_tanh": Operation(  # (1 + tanh(u)) / 2 = sigmoid(2u)
+    "gelu_tanh": Operation(  # (1 + tanh(u)) / 2 = 1 / (1 + 2 ** (-2u log2(e)))
         partial(functional.gelu, approximate="tanh"),
-        "{0} * tl.sigmoid(1.5957691216057308 * {0} * (1.0 + 0.044715 * {0} * {0}))",
+        "{0} / (1.0 + tl.exp2({0} * (-2.3022081981 - 0.10294323958 * ({0} * {0}))))",
     ),
 }

@@ -16,6 +16,7 @@ from fusewright.common.errors import UnsupportedError
 
 _DEVICE_TYPES = {"nvidia": "cuda", "amd": "cuda", "intel": "xpu", "ascend": "npu", "kunlun": "cuda"}
 _WITHOUT_COMPILERS = ("gfx940", "gfx941")  # LLVM has dropped them
+_WITHOUT_FLOAT8 = ("sm_86", "sm_88")  # although their family has it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Family:
     matmul_triton: tuple[int, int] = (0, 0)  # the first Triton that knows its matrix instructions
     pads_operands: bool = False  # a matmul's, in shared memory
     has_tensor_memory: bool = False
+    float8: str | None = None  # which formats it rounds to: the Open Compute Project's, or AMD's older ones
 
     @property
     def shared_bytes(self) -> int:
@@ -40,16 +42,16 @@ class Family:
 
 FAMILIES = (
     Family("sm_80", "nvidia", 32, 163, 108, "sm_87"),
-    Family("sm_89", "nvidia", 32, 99, 128, "sm_8[68]|sm_12[0-9]"),
-    Family("sm_90", "nvidia", 32, 227, 132),
-    Family("sm_100", "nvidia", 32, 227, 148, "sm_1[01][0-9]", has_tensor_memory=True),
+    Family("sm_89", "nvidia", 32, 99, 128, "sm_8[68]|sm_12[0-9]", float8="ocp"),
+    Family("sm_90", "nvidia", 32, 227, 132, float8="ocp"),
+    Family("sm_100", "nvidia", 32, 227, 148, "sm_1[01][0-9]", has_tensor_memory=True, float8="ocp"),
     Family("gfx90a", "amd", 64, 64, 104, "gfx908"),
-    Family("gfx942", "amd", 64, 64, 304),
-    Family("gfx950", "amd", 64, 160, 256, "gfx95[0-9]", pads_operands=True),
+    Family("gfx942", "amd", 64, 64, 304, float8="fnuz"),
+    Family("gfx950", "amd", 64, 160, 256, "gfx95[0-9]", pads_operands=True, float8="ocp"),
     Family("gfx1100", "amd", 32, 64, 48, "gfx110[0-9]"),
     Family("gfx1151", "amd", 32, 64, 20, "gfx115[0-9]"),
-    Family("gfx1201", "amd", 32, 64, 32, "gfx120[0-9]"),
-    Family("gfx1250", "amd", 32, 320, 256, "gfx125[0-9]", ("dual_all_reduce",), (3, 7), pads_operands=True),
+    Family("gfx1201", "amd", 32, 64, 32, "gfx120[0-9]", float8="ocp"),
+    Family("gfx1250", "amd", 32, 320, 256, "gfx125[0-9]", ("dual_all_reduce",), (3, 7), True, float8="ocp"),
     Family("xpu", "intel", 32, 64, 32, lacks=("dual_all_reduce",)),
     Family("ascend", "ascend", lacks=("triton", "dual_all_reduce")),
     Family("kunlun", "kunlun", lacks=("triton", "dual_all_reduce")),
@@ -83,6 +85,10 @@ class Target:
     @property
     def runs_dual_all_reduce(self) -> bool:
         return self.vendor != "generic" and "dual_all_reduce" not in self.family.lacks
+
+    @property
+    def float8(self) -> str | None:
+        return None if self.architecture in _WITHOUT_FLOAT8 else self.family.float8
 
     def most_programs(self, num_warps: int) -> int:
         """In one launch. HIP counts its threads in 32 bits."""

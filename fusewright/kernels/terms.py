@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from fusewright.common.errors import UnsupportedError
@@ -244,6 +245,10 @@ def _visited(terms: Iterable[Term | float], found: dict[Term, None]) -> dict[Ter
 
 def of_kind(kind: type[T], results: Iterable[Term]) -> list[T]:
     return [term for term in in_order(results) if isinstance(term, kind)]
+
+
+def device_of(result: Term) -> torch.device:
+    return next(load.tensor.device for load in of_kind(Load, [result]) if load.tensor.ndim)
 
 
 def substituted(result: Term, by: Mapping[Term, Term]) -> Term:

@@ -10,12 +10,12 @@ from fusewright.passes.glu import gated_products
 from fusewright.passes.gradients import backward
 from fusewright.passes.matmul import a8w8, linear_gelu, projections
 from fusewright.passes.norm import modulation, residual_gate
-from fusewright.passes.quantize import rounding
+from fusewright.passes.quantize import casts
 from fusewright.passes.rope import rotations
 from fusewright.passes.rules import Rule
 from fusewright.passes.sites.family import Family
 
-_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, rounding, linear_gelu, projections, few_queries
+_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, casts, linear_gelu, projections, few_queries
 
 ARITHMETIC: list[Family] = [home.FAMILY for home in _HOMES]
 GRADIENTS = backward.FAMILY  # its sites count in the families of their forward chains

@@ -68,7 +68,8 @@ def test_chains_with_no_name_build(name):
     has_matmuls = "linears" in available(name)
     script = "import runpy; runpy.run_module('tests.kernels.build_chains', run_name='__main__')"
     kernels = python(script, name, "with matmuls" if has_matmuls else "", cwd=CHECKOUT, TRITON_INTERPRET=0)
-    skeletons = ["rows", "rotary", "rotary", "columns", "totals", "sweeps", *["matmul", "matmul", "attention"] * has_matmuls]
+    skeletons = ["rows", "rotary", "rotary", "columns", "totals", "sweeps"]
+    skeletons += ["rows"] * 2 * bool(target_named(name).float8) + ["matmul", "matmul", "attention"] * has_matmuls
     assert kernels == [f"fusewright_{skeleton}_chain" for skeleton in skeletons]
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from fusewright.commands.aot import triton
+from fusewright.kernels.float8 import FORMATS, has_format
 from fusewright.kernels.plans.rows import Rows
 from fusewright.kernels.source import entry_point
 from fusewright.kernels.targets import assuming, target_named
@@ -19,6 +20,7 @@ from fusewright.ops.chains.chain import Chain
 from fusewright.ops.chains.naming import named
 from fusewright.ops.stages.attention import Attention
 from fusewright.ops.stages.cat import Cat
+from fusewright.ops.stages.float8 import EXACT_IN_FLOAT64, Float8, Recipe, RowLargest
 from fusewright.ops.stages.gather import Gather
 from fusewright.ops.stages.linear import Linear
 from fusewright.ops.stages.norm import Norm
@@ -82,6 +84,14 @@ def attention_chain():
     return Chain(Store(Attention(empty(8, 3, 80), empty(2, 900, 80), empty(2, 900, 64), empty(3, 900), **options)))
 
 
+def float8_chain(dtype):
+    """With every step that a scale can have."""
+    x, wide = empty(64, 12288), [(name, 3.0, torch.float64) for name in EXACT_IN_FLOAT64]
+    narrow = [(name, None, torch.float32) for name in ("cast", "log2", "floor", "ceil", "round", "exp2")]
+    scale = Recipe(RowLargest(x), (*wide, *narrow, ("div", 448.0, torch.bfloat16), ("cast", None, torch.float32)))
+    return Chain(Store(Float8(x, scale, dtype)), Store(scale))
+
+
 def launches(chain):
     op, arguments = named(chain, torch.is_tensor)
     return plan(call := op.bind(**arguments), call.chain.empty_outputs())
@@ -98,6 +108,8 @@ if __name__ == "__main__":
         found += launches(gradient_chain())
         with mock.patch.object(Rows, "launches", lambda rows: [rows.sweeping()]):
             found += launches(row_chain())
+        for dtype in (own for own in FORMATS if has_format(target, own)):
+            found += launches(float8_chain(dtype))
         for chain in (split_matmul_chain, one_row_chain, attention_chain) if sys.argv[2] == "with matmuls" else ():
             found += launches(chain())
     with mock.patch.object(triton, "entry_point", with_host_scalars_by_value):

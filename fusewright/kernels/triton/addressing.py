@@ -100,7 +100,11 @@ def load_per_row(operand, at, valid):
 
 @triton.jit
 def store_block(operand, at, lanes, mask, values, ALIGN: tl.constexpr):
-    tl.store(row_start(operand, at, ALIGN) + lanes.to(tl.int64) * operand[4], values, mask=mask)
+    if values.dtype == tl.uint8:  # the bits of a float8
+        start = row_start((operand[0].to(tl.pointer_type(tl.uint8)), operand[1], operand[2], operand[3]), at, ALIGN)
+    else:
+        start = row_start(operand, at, ALIGN)
+    tl.store(start + lanes.to(tl.int64) * operand[4], values, mask=mask)
 
 
 @triton.jit

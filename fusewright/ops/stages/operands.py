@@ -36,7 +36,8 @@ Shaped: TypeAlias = Tensor | Described
 
 
 def working_dtype(*operands: Shaped | None) -> torch.dtype:
-    return functools.reduce(torch.promote_types, (t.dtype for t in operands if t is not None), torch.float32)
+    dtypes = (x.dtype for x in operands if x is not None and x.dtype.itemsize > 1)  # torch promotes no float8
+    return functools.reduce(torch.promote_types, dtypes, torch.float32)
 
 
 def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:

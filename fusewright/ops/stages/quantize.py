@@ -45,11 +45,29 @@ class RowScale(Stage):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantize(Stage):
-    """`clamp(round(x / scale), low, high)`. The format is data: an integer `dtype`, and the part of it that is used."""
+class Quantizing(Stage):
+    """What the stages of all formats share."""
 
     x: Operand
     scale: Operand
+
+    def tuning_table(self) -> str:
+        return "quantize"
+
+    def stock(self, result: Described) -> Stock:
+        return Stock(1.0 if hint(result.shape[-1]) <= INDUCTOR_HOLDS else 1.18, slows_small_launches=True)
+
+
+def without_a_subnormal(x: Term, scale: Term) -> tuple[Term, Term]:
+    """The same quotient, with a scale whose inverse does not overflow."""
+    boost = code("tl.where({0} < {1}, {2}, 1.0)", scale, 1 / _BOOST, _BOOST)
+    return x * boost, scale * boost
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantize(Quantizing):
+    """`clamp(round(x / scale), low, high)`. The format is data: an integer `dtype`, and the part of it that is used."""
+
     low: int
     high: int
     dtype: torch.dtype
@@ -59,8 +77,7 @@ class Quantize(Stage):
 
     def on_device(self, x: Term, scale: Term) -> Term:
         if not (isinstance(self.scale, RowScale) and self.scale.min_scale >= 1 / _BOOST):
-            boost = code("tl.where({0} < {1}, {2}, 1.0)", scale, 1 / _BOOST, _BOOST)  # a subnormal's inverse overflows
-            x, scale = x * boost, scale * boost
+            x, scale = without_a_subnormal(x, scale)
         steps = x * code("tl.div_rn(1.0, {0})", scale)
         # NaN becomes 0 when it is converted.
         steps = code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", steps, self.low, self.high)
@@ -73,9 +90,3 @@ class Quantize(Stage):
             given = f"low={self.low}, high={self.high}"
             raise ValueError(f"expected {limits.min} <= low <= 0 < high <= {limits.max}, not {given}")
         return Described(x.shape, self.dtype, x.device)
-
-    def tuning_table(self) -> str:
-        return "quantize"
-
-    def stock(self, result: Described) -> Stock:
-        return Stock(1.0 if hint(result.shape[-1]) <= INDUCTOR_HOLDS else 1.18, slows_small_launches=True)

@@ -1,5 +1,6 @@
 """What a backward chain may read of the forward pass: nothing that is overwritten, and no more than stock saves."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 

@@ -1,4 +1,8 @@
-"""The plain way to quantise each row."""
+"""The plain ways to quantise each row."""
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
 
 
 def largest(x):
@@ -11,3 +15,13 @@ def by(scale, x):
 
 def plain(x):
     return by(largest(x) / 127, x)
+
+
+def saturated(x, dtype=E4M3):
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+
+
+def in_float8(x, dtype=E4M3):
+    """As torchao does it: the scale is rounded to the input's dtype, and has no epsilon."""
+    scale = (largest(x) / torch.finfo(dtype).max).float()
+    return saturated(x.float() / scale, dtype), scale

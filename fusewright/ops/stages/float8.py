@@ -1,0 +1,120 @@
+"""Quantisation of each row to float8, with a scale that has the bits of the model's own recipe."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.kernels import float8
+from fusewright.kernels.operations import Operation
+from fusewright.kernels.terms import Load, Term, code, device_of
+from fusewright.ops.stages.operands import Described, check_activation, check_choice, checked_dtype
+from fusewright.ops.stages.quantize import Quantizing, without_a_subnormal
+from fusewright.ops.stages.stage import Operand, Stage
+
+Step = tuple[str, float | None, torch.dtype]  # an operation, its constant, and the dtype of its result
+
+
+def _in_working_dtype(x: Tensor, constant: float) -> Tensor:
+    return torch.full_like(x, constant, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+# Each is rounded once, as in eager, where `kernels/operations.py` leaves that to the compiler.
+EXACT_IN_FLOAT64 = {
+    "cast": Operation(lambda x, _: x, "{0}"),
+    "mul": Operation(torch.mul, "{0} * {1}"),
+    "add": Operation(torch.add, "unfused({0}) + {1}"),
+    "div": Operation(lambda x, constant: x / _in_working_dtype(x, constant), "divided({0}, {1})"),
+    "over": Operation(lambda x, constant: _in_working_dtype(x, constant) / x, "divided({1}, {0})"),
+    "clamp_min": Operation(torch.clamp_min, "tl.where({0} < {1}, {1}, {0})"),
+    "clamp_max": Operation(torch.clamp_max, "tl.where({0} > {1}, {1}, {0})"),
+}
+_STEPS = EXACT_IN_FLOAT64 | {
+    "floor": Operation(lambda x, _: x.floor(), "tl.floor({0})"),
+    "ceil": Operation(lambda x, _: x.ceil(), "tl.ceil({0})"),
+    "round": Operation(lambda x, _: x.round(), "nearest_whole({0})"),
+    "log2": Operation(lambda x, _: x.log2(), "whole_log2({0})"),
+    "exp2": Operation(lambda x, _: x.exp2(), "whole_exp2({0})"),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowLargest(Stage):
+    reduces = True
+
+    x: Operand
+
+    def compute(self, x: Any) -> Any:
+        return x.abs().amax(-1, keepdim=True)
+
+    def describe(self, x: Any) -> Described:
+        check_activation("x", x)
+        return Described([*x.shape[:-1], 1], x.dtype, x.device)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe(Stage):
+    """The steps from a row's largest magnitude to its scale."""
+
+    x: Operand
+    steps: tuple[Step, ...]
+
+    def compute(self, x: Tensor) -> Tensor:
+        for name, constant, dtype in self.steps:
+            x = _STEPS[name].in_torch(x, constant).to(dtype)
+        return x
+
+    def on_device(self, x: Term) -> Term:
+        for name, constant, dtype in self.steps:
+            working = "tl.float64" if dtype == torch.float64 else "tl.float32"
+            constants = [] if constant is None else [code(f"tl.full((), {{0}}, {working})", constant)]
+            x = code(f"({_STEPS[name].in_triton}).to({working})", x, *constants)
+            if dtype.itemsize == 2:
+                x = code(f"{{0}}.to(tl.{str(dtype).removeprefix('torch.')}).to(tl.float32)", x)
+        return x
+
+    def describe(self, x: Any) -> Described:
+        for name, _, dtype in self.steps:
+            check_choice("step", name, _STEPS)
+            x = Described(x.shape, checked_dtype(dtype) or x.dtype, x.device)
+        return x
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Float8(Quantizing):
+    """`clamp(gain * x / scale, low, high)`, or with the scale as a factor, in a float8 `dtype`."""
+
+    dtype: torch.dtype
+    divides: bool = True
+    gain: float = 1.0
+    low: float | None = None
+    high: float | None = None
+
+    def compute(self, x: Tensor, scale: Tensor) -> Tensor:
+        x = x if self.gain == 1 else x * self.gain
+        x = x / scale if self.divides else x * scale
+        return x if self.low is self.high is None else x.clamp(self.low, self.high)
+
+    def on_device(self, x: Term, scale: Term) -> Term:
+        device, has_eagers_bits = device_of(x), isinstance(x, Load)
+        x, scale = x if self.gain == 1 else x * self.gain, code("{0}.to(tl.float32)", scale)
+        if self.divides:
+            x, scale = without_a_subnormal(x, scale)
+            inverse = code("tl.div_rn(1.0, {0})", scale)
+            # The product can be a last bit off, which shows at a tie.
+            x = code("quotient({0}, {1}, {2})", x, scale, inverse) if has_eagers_bits else x * inverse
+        else:
+            x = x * scale
+        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        if not self.low is self.high is None:
+            x = code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", x, low, high)
+        return float8.rounded(x, self.dtype, device, may_overflow=max(-low, high) > torch.finfo(self.dtype).max)
+
+    def describe(self, x: Any, scale: Any) -> Described:
+        if self.dtype not in float8.FORMATS:
+            raise ValueError(f"expected one of {', '.join(map(str, float8.FORMATS))}, not {self.dtype}")
+        return Described(x.shape, self.dtype, x.device)
