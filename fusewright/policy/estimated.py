@@ -10,10 +10,11 @@ from fusewright.common.sizes import count
 from fusewright.kernels.targets import target_of
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
+from fusewright.ops.stages.adapters import Adapter
 from fusewright.ops.stages.linear import Matmul
 from fusewright.ops.stages.stage import ATTENTION
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy import attention, gradients, matmuls, memory_bound
+from fusewright.policy import adapters, attention, gradients, matmuls, memory_bound
 from fusewright.policy.costs import NEIGHBOURS, Saving
 from fusewright.policy.interface import Gain, Refusal
 
@@ -35,6 +36,8 @@ class Estimated:
             return Refusal("an intermediate result is used elsewhere, so it would be computed twice")
         if target_of(call.device).device_type == "cpu" and not provider.is_foreign:
             return _unless(_on_the_cpu(call, provider, around), call)
+        if provider.name == "cublas" and _model_of(call, around) is adapters:
+            return adapters.as_a_vendors_matmul(call, around)
         if provider.name == "cublas":
             return Refusal(NEIGHBOURS) if around.extra_bytes else matmuls.as_an_epilogue(call, around)
         if provider.name == "triton":
@@ -45,10 +48,12 @@ class Estimated:
 def saving(call: Call, around: Surroundings) -> Saving | None:
     """What one kernel saves over Inductor's code, for the report. None if there is no model of it."""
     model = _model_of(call, around)
-    return model.saving(call, around) if call.chain.skeleton or model is matmuls else None
+    return model.saving(call, around) if call.chain.skeleton or model in (matmuls, adapters) else None
 
 
 def _model_of(call: Call, around: Surroundings) -> ModuleType:
+    if isinstance(call.chain.stages[0], Adapter):
+        return adapters
     if any(isinstance(stage, Matmul) for stage in call.chain.stages):
         return matmuls
     if around.is_a_gradient:

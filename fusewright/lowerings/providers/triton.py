@@ -31,7 +31,7 @@ class TritonProvider(Provider):
     name = "triton"
 
     def serves(self, call: Call, target: Target) -> bool:
-        return target.runs_triton and call.op.has_a_skeleton
+        return target.runs_triton and call.op.has_a_skeleton and (call.op.is_named or bool(call.chain.skeleton))
 
     def prepare(self, call: Call) -> Callable[[], Any]:
         target = target_of(call.device)

@@ -11,6 +11,7 @@ from fusewright.common.sizes import count, hint
 from fusewright.ops.stages import linear as stages
 from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.passes.algebra.activations import Activation, FunctionsOf, identify
+from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, shape
 from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linear_at
@@ -61,7 +62,7 @@ def _after(linear: Linear, facts: GraphFacts) -> LinearGelu | NearMiss | None:
     if name == "gelu":
         return NearMiss(LinearGelu.family, root, "its GELU is the exact one, and the op has only the tanh form")
     inside = between([matmul], [], [root], facts)
-    if not all(user in inside for node in (inside | {matmul}) - {root} for user in node.users):
+    if not all(user in inside for node in (inside | {matmul}) - {root} for user in kinds.readers(node)):
         # In training, the backward pass is such a user.
         return NearMiss(LinearGelu.family, root, "the matmul has another use, so it would run twice")
     return LinearGelu(root, linear)

@@ -14,6 +14,7 @@ from fusewright.passes.algebra.arithmetic import Term, holds, is_float, terms
 from fusewright.passes.algebra.lanes import Lanes, Read, UntraceableError
 from fusewright.passes.algebra.moves import step
 from fusewright.passes.graph import kinds, memo
+from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import (
     MAX_VIEWS,
     Expr,
@@ -106,6 +107,24 @@ def is_parameter(value: Any, views: int = MAX_VIEWS) -> bool:
     is_plain = views > 0 and (kinds.is_view(value) or op_of(value) in kinds.CASTS)
     has_no_other_input = not any(isinstance(item, Node) for item in value.kwargs.values())
     return is_plain and has_no_other_input and is_parameter(value.args, views - 1)
+
+
+def available_at(first: Node, value: Any, facts: GraphFacts) -> Any:
+    """A parameter, planned anew from the graph's inputs, since the graph takes its views only before their use."""
+    if isinstance(value, (list, tuple)):
+        return [available_at(first, item, facts) for item in value]
+    if isinstance(value, Node) and kinds.is_size(value):
+        size = example(value)
+        if facts.position[value] < facts.position[first]:
+            return value
+        if is_data_dependent(size) or not size.node.expr.is_polynomial():
+            raise DeclinedError("which part of a weight is used is known only after the first matmul")
+        return size
+    if isinstance(value, Node) and value.op != "call_function" and facts.position[value] > facts.position[first]:
+        raise DeclinedError("a weight is fetched only after the first matmul")
+    if isinstance(value, Expr) or (isinstance(value, Node) and value.op == "call_function"):
+        return Expr(value.target, tuple(available_at(first, value.args, facts)), dict(value.kwargs))  # type: ignore[arg-type]
+    return value
 
 
 def check_has_no_length(weight: Value, x: Value) -> None:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from torch.fx import Node
 
-from fusewright.common.sizes import hint, is_data_dependent
+from fusewright.common.sizes import hint
 from fusewright.ops.stages import linear as stages
 from fusewright.passes.glu.gated_products import Glu
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import Expr, Value, example, permute, shape, take
+from fusewright.passes.graph.values import Value, permute, shape, take
+from fusewright.passes.matmul import adapters
 from fusewright.passes.matmul.linear_gelu import LinearGelu
 from fusewright.passes.matmul.linear_layers import (
     MOST_ROWS,
     Columns,
     Linear,
+    available_at,
     check_has_no_length,
     columns_of,
     is_parameter,
@@ -51,7 +52,7 @@ class Projections(Match):
         x, outputs = self.linears[0].x, []
         for layer in self.linears:
             check_has_no_length(layer.weight, layer.x)
-            weight, bias = _available_at(self.root, [layer.weight, layer.bias], facts)
+            weight, bias = available_at(self.root, [layer.weight, layer.bias], facts)
             outputs.append(
                 Output(stage := layer.stage(x, weight, bias), [layer.result], type(stage) is stages.WideLinear)
             )
@@ -92,7 +93,7 @@ def recognise(facts: GraphFacts, glus: Sequence[Glu], gelus: Sequence[LinearGelu
     for group in siblings.values():
         launches = (group[start : start + _MOST_SIBLINGS] for start in range(0, len(group), _MOST_SIBLINGS))
         found += [Projections(own[0].matmul, own) for own in launches if len(own) > 1 or _is_a_layer(own[0])]
-    return list(found)
+    return [*found, *adapters.recognise(facts)]
 
 
 FAMILY = Family(Projections.family, recognise, Precedence.MATMUL_SIBLINGS, builds_on=(Glu.family, LinearGelu.family))
@@ -114,21 +115,3 @@ def _gated(glu: Glu, by_result: dict[Node, Linear], facts: GraphFacts) -> Projec
         return None  # in training, the backward pass reads them too
     fits = len(gate.span) == len(up.span) and all(is_parameter(p) for own in layers for p in (own.weight, own.bias))
     return Projections(matmuls[0], layers, (glu, gate, up)) if fits else None
-
-
-def _available_at(first: Node, value: Any, facts: GraphFacts) -> Any:
-    """A parameter, planned anew from the graph's inputs, since the graph takes its views only before their use."""
-    if isinstance(value, (list, tuple)):
-        return [_available_at(first, item, facts) for item in value]
-    if isinstance(value, Node) and kinds.is_size(value):
-        size = example(value)
-        if facts.position[value] < facts.position[first]:
-            return value
-        if is_data_dependent(size) or not size.node.expr.is_polynomial():
-            raise DeclinedError("which part of a weight is used is known only after the first matmul")
-        return size
-    if isinstance(value, Node) and value.op != "call_function" and facts.position[value] > facts.position[first]:
-        raise DeclinedError("a weight is fetched only after the first matmul")
-    if isinstance(value, Expr) or (isinstance(value, Node) and value.op == "call_function"):
-        return Expr(value.target, tuple(_available_at(first, value.args, facts)), dict(value.kwargs))  # type: ignore[arg-type]
-    return value

@@ -117,9 +117,9 @@ class _Editor:
             operands = _on_device(operands, example(region.roots[-1]).device)
         with self._graph.inserting_before(self._at):
             self.replaced[fusion.call] = self._node(fusion.call, self._emit(operands), outputs)
-            results = [
-                self._laid_out(self._emit(result), root) for result, root in zip(planned, region.roots, strict=True)
-            ]
+            results = self._emit(planned)
+            if fusion.draft.keeps_strides:
+                results = list(map(self._laid_out, results, region.roots))
         for root, result in zip(region.roots, results, strict=True):
             self._replace(root, result)
         for twin, root in region.twins.items():

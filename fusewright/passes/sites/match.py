@@ -105,6 +105,7 @@ class Draft:
     checked: Callable[[Node], bool] | None = None  # names the nodes whose rounding the family has answered for
     provided: tuple[Any, ...] = ()  # conditions on dynamic sizes, which become guards if it is taken
     saved: frozenset[Node] | None = None  # in a backward pass, the full-size tensors that it reads of the forward one
+    keeps_strides: bool = True  # of its roots; or else only matmuls read them
     # What growing it has added.
     inside: frozenset[Node] = frozenset()  # the nodes that it computes, though others may need some of them too
     absorbed: frozenset[Node] = frozenset()  # the results of the neighbours that it took in
