@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -35,6 +35,7 @@ class Choice:
         self._neighbours, self._policy, self._forced = neighbours, policy, forced
         self._answers: dict[Hashable, tuple[Provider | None, Gain | Refusal]] = {}
         self._covered: set[Node] = set()
+        self._in_memory: set[Node] = set()
         self._moved: set[Node] = set()
         self._early: set[Node] = set()
         self._verdicts = {fusion: self._judged(fusion) for fusion in offers}
@@ -51,7 +52,7 @@ class Choice:
         return {match: taken.get(match) or self._refusal(offers) for match, offers in self._of_match.items()}
 
     def around(self, fusion: Fusion) -> Surroundings:
-        return self._neighbours.around(fusion, self._covered)
+        return self._neighbours.around(fusion, self._in_memory)
 
     def _take_the_best_first(self) -> None:
         queue: list[tuple[Any, int, Verdict]] = []
@@ -67,14 +68,24 @@ class Choice:
         for fusion in self._verdicts if queue else ():
             for node in self._neighbours.reads(fusion):
                 readers[node].append(fusion)
+
+        def note_in_memory(nodes: Iterable[Node]) -> None:
+            new = sorted(set(nodes) - self._in_memory)
+            self._in_memory.update(new)
+            for fusion in filter(self._is_free, dict.fromkeys(own for node in new for own in readers[node])):
+                self._verdicts[fusion] = self._judged(fusion)
+                enqueue(self._verdicts[fusion])
+
+        operands: list[Node] = []
         while queue:
             *_, best = heapq.heappop(queue)
             if best is self._verdicts[best.fusion] and self._is_free(best.fusion):
                 self._take(best)
-                for fusion in dict.fromkeys(own for node in sorted(best.fusion.covers) for own in readers[node]):
-                    if self._is_free(fusion):
-                        self._verdicts[fusion] = self._judged(fusion)
-                        enqueue(self._verdicts[fusion])
+                note_in_memory(best.fusion.covers)
+                operands += self._neighbours.reads(best.fusion)
+            if not queue:  # no sooner, or a norm would be taken alone where it could have had its gate
+                note_in_memory(operands)
+                operands = []
 
     def _is_free(self, fusion: Fusion) -> bool:
         """Two ops that each move the other's result after themselves could form a cycle."""

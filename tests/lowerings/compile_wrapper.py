@@ -22,16 +22,19 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 import fusewright
 from benchmarks.options import Options
+from benchmarks.workloads.models import diffusion
 from benchmarks.workloads.serving import SERVING
 from fusewright.lowerings.providers.triton import TritonProvider, plan
 from tests import decoders, interpreter
 from tests.passes.common import adaln, cat, interleave, pairs, rms_norm, rope, turn
 from tests.passes.merging import neighbours
+from tests.passes.quantize.spellings import in_float8
 from tests.support import assert_matches
 
 launched = []
@@ -161,6 +164,34 @@ def count_copies(dynamic):
     interpret_with(Interpreted)
     writes = neighbours.WRITES | neighbours.TWO_WRITES | neighbours.NOT_IN_PLACE
     return {name: other_kernels(function, dynamic) for name, function in writes.items()}
+
+
+@torch.no_grad()
+def diffusion_models(dynamic):
+    """Checks a small model of each kind against eager, and returns how many chains its wrapper launches."""
+    interpret_with(Interpreted)
+    found = {}
+    for build in (diffusion.sd3, diffusion.cogvideox):
+        task = build(Options("cpu", small=True))
+        compiler = {"backend": fusewright.backend(policy="always", provider="triton"), "dynamic": dynamic}
+        out, (code,) = run_and_get_code(task.bind(compiler))
+        got, wanted = (tree_leaves(own)[0].float() for own in task.compare(out)["output"])
+        assert (got - wanted).norm() < 0.01 * wanted.norm()
+        found[build.__name__] = len(re.findall(r"^ +fusewright_\w+\.run", code, re.MULTILINE))
+    return found
+
+
+def float8_layer(dynamic):
+    interpret_with(Interpreted)
+
+    def fn(x, y, m):
+        return (total := x + m * y), in_float8(adaln(total, m, m)), in_float8(y, torch.float8_e5m2)
+
+    compiled = torch.compile(fn, backend=fusewright.backend(policy="always", provider="triton"), dynamic=dynamic)
+    found, (code,) = run_and_get_code(compiled, *(inputs := neighbours.inputs()[:3]))
+    for got, wanted in zip(*map(tree_leaves, (found, fn(*inputs))), strict=True):
+        assert (got.float() - wanted.float()).abs().gt(1e-5).float().mean() < 0.01
+    return len(re.findall(r"^ +cpp_fused", code, re.MULTILINE))
 
 
 def rolled(cache, cos, sin, slots):

@@ -74,3 +74,13 @@ def test_a_decoder_trains_at_any_batch_and_length():
 @pytest.mark.slow
 def test_a_backward_chain_writes_over_the_gradient_that_it_reads():
     assert python(SCRIPT, "gradient_allocations", "static", **WITHOUT_A_GPU) == [1, 1]
+
+
+@pytest.mark.slow
+def test_small_diffusion_models_give_eagers_values():
+    assert all(launches >= 10 for launches in python(SCRIPT, "diffusion_models", "static", **WITHOUT_A_GPU).values())
+
+
+@pytest.mark.slow
+def test_float8_needs_no_kernel_of_inductors():
+    assert python(SCRIPT, "float8_layer", "dynamic", **WITHOUT_A_GPU) == 0

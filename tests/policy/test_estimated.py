@@ -14,13 +14,14 @@ import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
+from benchmarks.workloads.models import diffusion
 from benchmarks.workloads.serving import SERVING
 from fusewright.kernels.targets import Target
 from fusewright.lowerings.providers import triton
 from fusewright.passes.sites.family import Phase
 from tests.decoders import decoder, step_arguments
 from tests.passes.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu, turn
-from tests.passes.quantize.spellings import plain
+from tests.passes.quantize.spellings import in_float8, plain
 from tests.support import DEVICE, assert_matches
 
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the inputs are on the GPU")
@@ -54,9 +55,13 @@ def empty(*shapes):
 
 def full_size(builder):
     workload = builder(Options("meta"))
-    if isinstance(workload.function, torch.nn.Module):
-        workload.function.to_empty(device="cpu")
-    return workload.function, *tree_map_only(torch.Tensor, partial(torch.empty_like, device="cpu"), workload.inputs())
+    return on_the_host(workload.function, workload.inputs())
+
+
+def on_the_host(function, inputs):
+    if isinstance(function, torch.nn.Module):
+        function.to_empty(device="cpu")
+    return function, *tree_map_only(torch.Tensor, partial(torch.empty_like, device="cpu"), inputs)
 
 
 AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
@@ -213,6 +218,44 @@ def test_an_int8_layer_takes_in_its_norm(verdicts, rows):
     found = verdicts(layer, *states, weight.char(), weight_scale)
 
     assert found == [("quantize", "residual_adaln_int8"), ("a8w8", "a8w8")]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "verdict"),
+    [("sm_90", "chain"), ("sm_86", "has no float8_e4m3fn"), ("sm_80", "has no float8_e4m3fn")],
+)
+def test_float8_is_fused_where_the_gpu_has_it(verdicts, architecture, verdict):
+    ((_, found),) = verdicts(lambda x: in_float8(F.gelu(x)), *empty(WIDE), architecture=architecture)
+    assert verdict in found
+
+
+@pytest.mark.parametrize(("rank", "downs"), [(16, "chain"), (4, "would be unaligned")])
+def test_a_lora_before_attention(verdicts, rank, downs):
+    def function(x, weight, *adapters):
+        parts = zip(adapters[::2], adapters[1::2], strict=True)
+        return attend(*((F.linear(x, weight) + F.linear(F.linear(x, a), b))[None] for a, b in parts))
+
+    found = verdicts(function, *empty(WIDE, (3072, 3072), *[(rank, 3072), (3072, rank)] * 3))
+    assert downs in found[0][1]
+    assert found[1:] == [("projections", "chain")] * 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_size_of_a_layers_result_is_no_use_of_it(verdicts, dynamic):
+    def function(x, weight, bias):
+        return gelu(cat(x[:, :7], x[:, ::2], dim=1), weight, bias) @ weight
+
+    assert verdicts(function, *empty(WIDE, (512, 3072), (512,)), dynamic=dynamic) == [GELU]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("build", [diffusion.sd3, diffusion.cosmos, diffusion.cogvideox], ids=lambda own: own.__name__)
+def test_every_site_of_a_diffusion_model_is_fused(verdicts, build):
+    call = build(Options("meta")).bind(None)
+    found = verdicts(*on_the_host(call.func, call.args))
+    assert len(found) > 25
+    assert not [verdict for _, verdict in found if " " in verdict]
 
 
 def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):

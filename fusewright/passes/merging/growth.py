@@ -14,7 +14,7 @@ from torch.fx import Node
 from fusewright.common.sizes import count
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value, dtype, is_tensor, shape, source
-from fusewright.passes.merging import placement, pointwise
+from fusewright.passes.merging import activations, placement, pointwise
 from fusewright.passes.merging.joins import Edge, Opening, edge_to, joined, openings
 from fusewright.passes.norm.residual_gate import plain_sum
 from fusewright.passes.sites.match import Draft, Match, Output
@@ -56,6 +56,8 @@ class Growth:
                 return found
             if value in self._owned or not pointwise.is_readable(value):
                 return self.piece(value)
+            if gelu := activations.gelu_at(value, self._owned, self._facts):
+                return gelu
             stage = pointwise.stage_at(value, precisions())
             nodes = frozenset({value, *pointwise.masks_of(value)})
             return Draft([Output(stage, [value])], shape(value), inside=nodes, exact=nodes)
@@ -72,8 +74,11 @@ class Growth:
 
     def with_parameters(self, draft: Draft) -> Draft:
         """Takes in what computes its small operands, such as `1 + weight`, which would cost a launch."""
+        return self.with_pointwise_operands(draft, lambda opening, _: not opening.is_activation)
+
+    def with_pointwise_operands(self, draft: Draft, is_wanted: IsWanted | None = None) -> Draft:
         own = {dtype(node) for node in draft.inside if is_tensor(node)}
-        return self.all_the_way(draft, self.anything(lambda: own), lambda opening, _: not opening.is_activation)
+        return self.all_the_way(draft, self.anything(lambda: own), is_wanted)
 
     def all_the_way(self, draft: Draft, producer_of: ProducerOf, is_wanted: IsWanted | None = None) -> Draft:
         """The latest producer goes first, so that all the readers of an earlier one are inside by its turn."""
@@ -103,8 +108,8 @@ def _is_worth_it(opening: Opening, draft: Draft) -> bool:
 
 
 def _edges(draft: Draft, producer_of: ProducerOf) -> Iterator[tuple[Opening, Edge]]:
-    activations = (opening for opening in openings(draft) if opening.is_activation)
-    return ((opening, edge) for opening in activations if (edge := edge_to(opening.operand, producer_of)))
+    flowing = (opening for opening in openings(draft) if opening.is_activation)
+    return ((opening, edge) for opening in flowing if (edge := edge_to(opening.operand, producer_of)))
 
 
 def ending_at(node: Node, producer_of: ProducerOf) -> Draft:

@@ -85,7 +85,8 @@ def earlier(value: Value) -> Value | None:
 def _copied(value: Any) -> Any:
     if op_of(value) is aten.copy and is_float(copied := value.args[1]):
         return copied if same_shape(shape(value), shape(copied)) else None
-    return source(value) if op_of(value) in _SAME_ELEMENTS else None
+    is_idle = op_of(value) in kinds.EXPANDS and same_shape(shape(value), shape(source(value)))
+    return source(value) if is_idle or op_of(value) in _SAME_ELEMENTS else None
 
 
 def edge_to(operand: Value, producer_of: Callable[[Value], Draft | None]) -> Edge | None:
@@ -158,7 +159,7 @@ def _with_producer(draft: Draft, edge: Edge, sides: Sequence[Output]) -> Draft:
             raise CannotFollowError
         own = _part_by_part(own, edge.operand, result)
     else:
-        own = _substituted(own, {edge.operand: result})
+        own = substituted(own, {edge.operand: result})
     outputs = (old._replace(value=new) for old, new in zip([*sides, *draft.outputs], moved[:-1] + own, strict=True))
     return dataclasses.replace(draft, outputs=list(outputs), shape=sizes)
 
@@ -173,7 +174,7 @@ def _part_by_part(results: Sequence[Operand], operand: Value, cat: Cat) -> list[
     return [Cat(parts, cat.axis) for parts in zip(*each, strict=True)]
 
 
-def _substituted(results: Sequence[Operand], by: Mapping[Any, Operand]) -> list[Operand]:
+def substituted(results: Sequence[Operand], by: Mapping[Any, Operand]) -> list[Operand]:
     known = dict(by)
 
     def new(operand: Operand) -> Operand:

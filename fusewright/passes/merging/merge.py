@@ -14,7 +14,7 @@ from fusewright.common import failures
 from fusewright.ops.chains.chain import in_order
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, dtype, is_tensor, op_of
-from fusewright.passes.merging import caches, placement, prologues, siblings
+from fusewright.passes.merging import caches, modulations, placement, prologues, siblings, slices
 from fusewright.passes.merging.growth import Growth, Precisions, ending_at, with_inside
 from fusewright.passes.merging.joins import edge_to
 from fusewright.passes.rewriting.fusion import Fusion, planned
@@ -30,6 +30,7 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
     merge = _Merge(alone, settled, facts)
     seeds = {match.root: draft for match, draft in merge.alone.items() if match.grows}
     bare = list(seeds.values())
+    seeds |= merge.of_one_norm(bare)
     plain = (match for match in settled.matches if not match.is_site)
     for match in plain:
         with _excused():
@@ -42,6 +43,7 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
     paired = merge.in_pairs(named.values())
     merge.in_pairs(draft for draft in bare if paired.isdisjoint(draft.matches))
     merge.in_pairs(merge.into_cats(named))
+    merge.in_pairs(merge.over_their_norms(named))
 
     for root in seeds:
         with _excused():
@@ -90,6 +92,7 @@ class _Merge:
         endings = (node for fusion in alone.values() for node in fusion.region.endings)
         self._owned = {*settled.owners, *endings}
         sites = {value: own for match, draft in self.alone.items() for value, own in match.offers(draft).items()}
+        sites |= {own.outputs[-1].roots[0]: own for own in map(slices.rejoined, [*sites.values()]) if own}
         self._growth = Growth(sites, [match for match in settled.matches if not match.is_site], self._owned, facts)
 
     def after_a_site(self, plain: Match) -> dict[Node, Draft]:
@@ -99,6 +102,23 @@ class _Merge:
             return {}
         grown = self._growth.one_step(seed, self._growth.site)
         return {plain.root: grown} if grown.matches and self._offer(grown) else {}
+
+    def of_one_norm(self, drafts: Iterable[Draft]) -> dict[Node, Draft]:
+        """The modulations that share a norm, by the root of the first."""
+        found: dict[Node, Draft] = {}
+        for group in modulations.sharing_a_norm(drafts, self._facts):
+            with _excused(), contextlib.suppress(DeclinedError):
+                together = modulations.side_by_side(group, self._facts)
+                found |= {group[0].matches[0].root: together} if self._offer(together) else {}
+        return found
+
+    def over_their_norms(self, chains: Mapping[Node, Draft]) -> list[Draft]:
+        found = []
+        for root, draft in chains.items():
+            with _excused():
+                grown = slices.over_its_norm(root, draft, self._growth)
+                found += [grown] if grown and self._offer(grown) else []
+        return found
 
     def with_pieces(self, draft: Draft) -> tuple[Draft, Draft]:
         """Returns the widest that has a name, and the widest of all."""

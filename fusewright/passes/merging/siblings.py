@@ -8,6 +8,7 @@ from fusewright.common.sizes import count, same
 from fusewright.ops.chains.chain import in_order
 from fusewright.ops.stages.cat import Cat
 from fusewright.passes.graph.facts import GraphFacts
+from fusewright.passes.graph.values import aten, op_of
 from fusewright.passes.sites.match import Draft
 
 
@@ -30,6 +31,8 @@ def side_by_side(first: Draft, second: Draft) -> Draft | None:
     differing = sum(not same(*sizes) for sizes in zip(first.shape[:-1], second.shape[:-1], strict=True))
     if differing > 1 or not {*first.matches}.isdisjoint(second.matches):
         return None
+    if _is_reordered(first) != _is_reordered(second):  # a launch writes all its results in one order
+        return None
     return Draft(
         [*first.outputs, *second.outputs],
         max(first.shape, second.shape, key=count),
@@ -40,3 +43,7 @@ def side_by_side(first: Draft, second: Draft) -> Draft | None:
         exact=first.exact | second.exact,
         has_early_output=True,
     )
+
+
+def _is_reordered(draft: Draft) -> bool:
+    return any(op_of(root) is aten.clone for root in draft.outputs[-1].roots)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -16,6 +16,7 @@ from fusewright.passes.graph import kinds, lifetimes, memo
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Expr, aten, dtype, is_tensor, op_of, shape, source
 from fusewright.passes.rewriting.fusion import Fusion
+from fusewright.passes.sites.match import Match
 
 _REPEATS = {aten.clone, aten.repeat, aten.index, aten.cat}
 
@@ -36,21 +37,23 @@ class Surroundings:
 class Neighbours:
     def __init__(self, alone: Sequence[Fusion], facts: GraphFacts) -> None:
         self._facts = facts
-        # A table that many sites read is written once.
-        self._readers = collections.Counter(facts.key(base) for fusion in alone for base in _bases(fusion))
+        self._readers = collections.defaultdict[Hashable, set[Match]](set)
+        for fusion in alone:
+            for base in _bases(fusion):
+                self._readers[facts.key(base)].update(fusion.matches)
 
     def reads(self, fusion: Fusion) -> list[Node]:
         """The nodes whose being in memory changes its surroundings."""
         return [base for base in _bases(fusion) if isinstance(base, Node)]
 
     def around(self, fusion: Fusion, written: set[Node]) -> Surroundings:
-        """`written` holds the results of the fusions chosen so far, which are in memory anyway."""
+        """`written` holds the operands and results of the fusions chosen so far, which are in memory anyway."""
         region = fusion.region
         extra_bytes = extra_launches = 0.0
         saved = set(map(lifetimes.base_of, fusion.draft.saved or ()))  # stock saves as much
         for key, base in {self._facts.key(base): base for base in _bases(fusion)}.items():
             if is_computed_inline(base) and base not in written and base not in saved:
-                share = 1 / max(self._readers[key] / max(len(fusion.matches), 1), 1)
+                share = self._share(fusion, key)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
         partly_written = _writes_into(fusion) if fusion.draft.saved is None else []
@@ -74,6 +77,11 @@ class Neighbours:
             is_one_call=any(op_of(node) in kinds.ATTENTIONS for node in fusion.draft.starts),
             is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
         )
+
+    def _share(self, fusion: Fusion, key: Hashable) -> float:
+        """What several sites read, such as a table or the residual stream, is written once for them all."""
+        readers = self._readers[key]
+        return max(len(readers.intersection(fusion.matches)), 1) / len(readers) if readers else 1.0
 
 
 def _has_a_length(node: Node) -> bool:
