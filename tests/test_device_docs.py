@@ -26,8 +26,9 @@ def names(cell):
 
 def test_the_targets_are_the_tables():
     for row, family in zip(table("Targets")[1], FAMILIES, strict=True):
-        name, vendor, *sizes, lacks, relatives = row
+        name, vendor, *sizes, float8, lacks, relatives = row
         assert (name, vendor, tuple(names(lacks))) == (f"`{family.name}`", family.vendor, family.lacks)
+        assert float8.strip("`") == (family.float8 or "")
         assert sizes == (["", ""] if "triton" in family.lacks else [str(family.warp_size), str(family.shared_kib)])
         assert all(target_named(relative).family is family for relative in names(relatives))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.common.sizes import count
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.adapters import Accumulated, Stacked
+from fusewright.ops.stages.linear import Accumulated, Stacked
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal

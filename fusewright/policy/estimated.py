@@ -10,8 +10,7 @@ from fusewright.common.sizes import count
 from fusewright.kernels.targets import target_of
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
-from fusewright.ops.stages.adapters import Adapter
-from fusewright.ops.stages.linear import Matmul
+from fusewright.ops.stages.linear import Adapter, Matmul
 from fusewright.ops.stages.stage import ATTENTION
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy import adapters, attention, gradients, matmuls, memory_bound

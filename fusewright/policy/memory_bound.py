@@ -32,6 +32,8 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
     if floor + LAUNCH_US > affordable:
         return Refusal(AT_THE_FLOOR)
 
+    if around.holds_a_repeat:
+        return Refusal("it would keep a tensor in memory that Inductor computes again from small ones")
     launches = [launch for launch in triton.plan(call, call.chain.empty_outputs()) if hint(launch.programs)]
     if not all(launch.is_vectorised for launch in launches) or not all(map(_has_aligned_rows, call.chain.activations)):
         return Refusal(UNALIGNED)

@@ -251,11 +251,23 @@ def test_a_size_of_a_layers_result_is_no_use_of_it(verdicts, dynamic):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("build", [diffusion.sd3, diffusion.cosmos, diffusion.cogvideox], ids=lambda own: own.__name__)
-def test_every_site_of_a_diffusion_model_is_fused(verdicts, build):
+def test_every_norm_and_rotation_of_a_diffusion_model_is_fused(verdicts, build):
     call = build(Options("meta")).bind(None)
     found = verdicts(*on_the_host(call.func, call.args))
     assert len(found) > 25
-    assert not [verdict for _, verdict in found if " " in verdict]
+    assert not [verdict for family, verdict in found if " " in verdict and family != "residual_gate"]
+
+
+def test_a_position_embedding_that_every_layer_adds_is_never_written(verdicts):
+    def function(x, m, rows, columns, weight):
+        embedding = (rows + columns).flatten(0, 1)
+        for _ in range(2):
+            x = x + embedding
+            x = x + m * (adaln(x, m, m) @ weight)
+        return x
+
+    found = verdicts(function, *empty((4096, 3072), (1, 3072), (64, 1, 3072), (64, 3072), (3072, 3072)))
+    assert ["keep a tensor in memory" in verdict for family, verdict in found if family == "adaln"] == [True] * 2
 
 
 def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):

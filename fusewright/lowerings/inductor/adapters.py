@@ -8,7 +8,7 @@ import torch
 
 from fusewright.common import private_torch
 from fusewright.lowerings.inductor import in_place
-from fusewright.ops.stages.adapters import Accumulated, Stacked
+from fusewright.ops.stages.linear import Accumulated, Stacked
 from fusewright.ops.stages.stage import Stage
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from fusewright.kernels.targets import Target, target_of
 from fusewright.lowerings.inductor import adapters
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
-from fusewright.ops.stages.adapters import Adapter
+from fusewright.ops.stages.linear import Adapter
 
 _ADDMM_ACTIVATION = torch.ops.aten._addmm_activation.default  # on the CPU, its GELU is the exact one
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -88,6 +88,8 @@ class Recipe(Stage):
 class Float8(Quantizing):
     """`clamp(gain * x / scale, low, high)`, or with the scale as a factor, in a float8 `dtype`."""
 
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = tuple(float8.FORMATS)
+
     dtype: torch.dtype
     divides: bool = True
     gain: float = 1.0
@@ -115,6 +117,6 @@ class Float8(Quantizing):
         return float8.rounded(x, self.dtype, device, may_overflow=max(-low, high) > torch.finfo(self.dtype).max)
 
     def describe(self, x: Any, scale: Any) -> Described:
-        if self.dtype not in float8.FORMATS:
-            raise ValueError(f"expected one of {', '.join(map(str, float8.FORMATS))}, not {self.dtype}")
+        if self.dtype not in self.dtypes:
+            raise ValueError(f"expected one of {', '.join(map(str, self.dtypes))}, not {self.dtype}")
         return Described(x.shape, self.dtype, x.device)

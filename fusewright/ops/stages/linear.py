@@ -117,6 +117,56 @@ class Int8Linear(Matmul):
         return GEMM
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adapter(Stage):
+    """A product of a low-rank adapter, with many rows. A vendor's matmul runs it, so it is in no skeleton."""
+
+    activations: ClassVar[tuple[str, ...]] = ()
+    skeletons = ()
+
+    x: Operand
+    weight: Operand
+
+    def axes(self) -> tuple[int, ...]:
+        return (-2, -1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stacked(Adapter):
+    """`x @ weight.T`, where the weight is those of several adapters, of these `ranks`."""
+
+    raw = ("x", "weight")
+
+    ranks: tuple[int, ...]
+
+    def compute(self, x: Tensor, weight: Tensor) -> Tensor:
+        with without_autocast(x.device.type):
+            return x @ weight.T
+
+    def describe(self, x: Tensor, weight: Tensor) -> Described:
+        check_weight("weight", weight, x)
+        return Described([*x.shape[:-1], weight.shape[0]], x.dtype, x.device)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulated(Adapter):
+    """`total + gain * x @ weight.T`, rounded once."""
+
+    raw = ("x", "weight", "total")
+
+    total: Operand
+    gain: float
+
+    def compute(self, x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
+        with without_autocast(x.device.type):
+            return total.addmm(x, weight.T, alpha=self.gain)
+
+    def describe(self, x: Tensor, weight: Tensor, total: Tensor) -> Described:
+        check_weight("weight", weight, x)
+        check_operand("total", total, result := Described([*x.shape[:-1], weight.shape[0]], x.dtype, x.device))
+        return result
+
+
 def check_weight(name: str, weight: Shaped, x: Shaped, bias: Shaped | None = None) -> None:
     shapes = [listed(tensor.shape) for tensor in (x, weight, bias) if tensor is not None]
     if len(shapes[1]) != 2 or shapes[1][1:] != shapes[0][-1:] or shapes[2:] not in ([], [shapes[1][:1]]):

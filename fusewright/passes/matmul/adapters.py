@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 from torch.fx import Node
 
 from fusewright.common.sizes import count, hint, same_shape
-from fusewright.ops.stages import adapters as stages
+from fusewright.ops.stages import linear as stages
 from fusewright.passes.algebra.arithmetic import Term, is_float, terms
 from fusewright.passes.graph import kinds, lifetimes
 from fusewright.passes.graph.facts import GraphFacts

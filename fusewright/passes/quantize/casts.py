@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch.fx import Node
 
-from fusewright.kernels.float8 import FORMATS
+from fusewright.ops.stages.float8 import Float8
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, example, is_tensor, op_of, source
@@ -20,7 +20,7 @@ from fusewright.passes.sites.match import Match, NearMiss, guarded
 # Each raises `DeclinedError` for a quantisation of another kind.
 _READERS: dict[torch.dtype, Callable[[Node, GraphFacts], Quantized | None]] = {
     torch.int8: int8.read,
-    **dict.fromkeys(FORMATS, float8.read),
+    **dict.fromkeys(Float8.dtypes, float8.read),
 }
 
 

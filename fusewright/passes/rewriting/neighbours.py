@@ -19,6 +19,7 @@ from fusewright.passes.rewriting.fusion import Fusion
 from fusewright.passes.sites.match import Match
 
 _REPEATS = {aten.clone, aten.repeat, aten.index, aten.cat}
+_MUCH_SMALLER, _MOST_STEPS = 16, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Surroundings:
     is_one_call: bool = False  # whether stock does it all in one call to a vendor's attention
     is_a_prompt: bool = False  # whether its rows are tokens of a dynamic length, rather than a batch of a few each
     is_a_gradient: bool = False
+    holds_a_repeat: bool = False  # whether a full-size tensor that stock never writes would stay in memory
 
 
 class Neighbours:
@@ -49,13 +51,14 @@ class Neighbours:
     def around(self, fusion: Fusion, written: set[Node]) -> Surroundings:
         """`written` holds the operands and results of the fusions chosen so far, which are in memory anyway."""
         region = fusion.region
-        extra_bytes = extra_launches = 0.0
+        extra_bytes, extra_launches, holds_a_repeat = 0.0, 0.0, False
         saved = set(map(lifetimes.base_of, fusion.draft.saved or ()))  # stock saves as much
         for key, base in {self._facts.key(base): base for base in _bases(fusion)}.items():
             if is_computed_inline(base) and base not in written and base not in saved:
                 share = self._share(fusion, key)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
+                holds_a_repeat |= count(shape(base)) == count(fusion.draft.shape) and _is_a_shared_repeat(base)
         partly_written = _writes_into(fusion) if fusion.draft.saved is None else []
         for target in (target for target in partly_written if not _is_written_in_place(target, fusion)):
             extra_bytes += 2 * _bytes(target)
@@ -73,6 +76,7 @@ class Neighbours:
             is_complex=any(is_tensor(node) and dtype(node).is_complex for node in region.inside),
             scatters=not _writes_into(fusion) and any(op_of(node) in kinds.SCATTERS for node in region.inside),
             copied_bytes=sum(_bytes(node) for node in region.inside if op_of(node) in _REPEATS),
+            holds_a_repeat=holds_a_repeat,
             is_a_gradient=fusion.draft.saved is not None,
             is_one_call=any(op_of(node) in kinds.ATTENTIONS for node in fusion.draft.starts),
             is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
@@ -134,6 +138,21 @@ def is_computed_inline(base: Any) -> bool:
     if base.op != "call_function" or not kinds.is_fusible(base) or dtype(base).is_complex:
         return False
     return all(kinds.is_fusible(user) for user in _consumers(base))
+
+
+@memo.per_node
+def _is_a_shared_repeat(base: Any) -> bool:
+    """Whether several ops read it, and it is computed from small tensors alone, as a video's position embedding is."""
+    if not isinstance(base, Node) or len(set(_consumers(base))) < 2:
+        return False
+    large, seen = [base], {base}
+    for node in large:
+        if node.op != "call_function" or not kinds.is_fusible(node) or len(large) > _MOST_STEPS:
+            return False
+        new = [own for own in filter(is_tensor, node.all_input_nodes) if own not in seen]
+        large += [own for own in new if count(shape(own)) * _MUCH_SMALLER > count(shape(base))]
+        seen.update(new)
+    return True
 
 
 def _consumers(node: Node, also_through: Collection[Node] = ()) -> Iterator[Node]:
