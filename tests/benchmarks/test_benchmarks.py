@@ -76,6 +76,7 @@ def test_matmuls(run):
     assert {"a8w8-32", "qkv-8b-32", "packed-3.8b-32", "int8-glu-3072-32"} <= record["suites"]["matmuls"].keys()
 
 
+@pytest.mark.slow
 def test_host_times(run):
     status, record = run("overhead --only host-time* --contenders eager")
 

@@ -13,6 +13,7 @@ from tests.support import ALWAYS, assert_matches, executed_ops
 
 
 @on_ranks(2, 4)
+@pytest.mark.slow
 def test_the_moe_tail(ranks):
     model = moe_tail.MoeTail().requires_grad_(False)
     report = fusewright.explain(model, **ALWAYS)(*moe_tail.inputs(1))
@@ -58,6 +59,7 @@ def test_the_ulysses_block_equals_eager_and_sends_empty_splits(ranks, route):
 
 @on_ranks(2)
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_the_ulysses_gate_fuses_with_the_norm_after_it(ranks, route):
     model, in_graph = ulysses.Block().requires_grad_(False), route == "equal_splits"
     with ROUTES[route]():

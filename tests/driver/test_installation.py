@@ -92,6 +92,7 @@ def test_the_cache_hits_until_a_setting_a_table_or_a_kernel_changes(copy, tmp_pa
     assert hits() == [0]
 
 
+@pytest.mark.slow
 def test_without_triton_the_site_is_kept_and_the_bits_are_stock():
     blocked = "import sys; sys.modules['triton'] = None\n"
     assert python(blocked + ADALN + WITHOUT_TRITON, cwd=CHECKOUT) == [["kept", "Triton is not installed"]]

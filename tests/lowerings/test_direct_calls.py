@@ -40,6 +40,7 @@ def test_a_call_keeps_no_tensor_alive(provider):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_a_deep_and_narrow_matmul_is_summed_in_scratch_memory(dtype, monkeypatch):
     monkeypatch.setattr(targets, "compute_units", lambda device: 132)
     for _ in range(2):

@@ -29,6 +29,7 @@ def with_gradients(arguments):
 
 
 @pytest.mark.parametrize("case", [*ONE_OF_EACH, "residual-adaln-int8"])
+@pytest.mark.slow
 def test_opcheck(case):
     op, arguments = (CASES | QUANTIZED)[case](torch.float32)
     results = torch.library.opcheck(getattr(torch.ops.fusewright, op.__name__), (), with_gradients(arguments))

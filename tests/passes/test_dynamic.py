@@ -99,6 +99,7 @@ def test_packed_halves():
     assert_dynamic(lambda x: swiglu(*halves(x)), [[randn(B, n, 2 * C)] for n in LENGTHS], {"glu": 1})
 
 
+@pytest.mark.slow
 def test_token_streams_of_changing_lengths():
     def fn(text, image, cos, sin):
         return [rope(cat(rms_norm(text[i]), rms_norm(image[i]), dim=2), cos, sin) for i in (0, 1)]
@@ -181,6 +182,7 @@ COMPUTED_LENGTHS = {
 
 
 @each("length", COMPUTED_LENGTHS)
+@pytest.mark.slow
 def test_a_length_that_is_computed_from_another(length):
     def fn(text, image, cos, sin):
         joined = cat(rms_norm(text[:, : length(text.shape[1])]), rms_norm(image), dim=1)
@@ -226,6 +228,7 @@ def test_an_interleaved_glu_of_symbolic_width(fn):
     assert_dynamic(fn, [tensors((B, length, C)) for length in LENGTHS], {"glu": 1})
 
 
+@pytest.mark.slow
 def test_a_question_about_a_size_does_not_keep_the_chain_alive():
     workload = BLOCKS["flux"](Options(DEVICE, small=True))
     states, text, *rest, tables = workload.inputs()

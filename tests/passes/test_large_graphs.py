@@ -72,6 +72,7 @@ def test_a_report_draws_a_long_chain():
 
 
 @each("name", {name: name for name in FANS})
+@pytest.mark.slow
 def test_ten_times_the_uses_take_at_most_twelve_times_the_calls(name):
     def calls(size):
         module, profile = fanned_graph(name, size), cProfile.Profile()

@@ -277,6 +277,7 @@ def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):
 
 @on_the_cpu
 @torch.no_grad()
+@pytest.mark.slow
 def test_kept_sites_give_the_bits_of_stock_inductor():
     inputs = [x.bfloat16() for x in block_inputs()]
 

@@ -100,16 +100,19 @@ def load_per_row(operand, at, valid):
 
 @triton.jit
 def store_block(operand, at, lanes, mask, values, ALIGN: tl.constexpr):
-    if values.dtype == tl.uint8:  # the bits of a float8
-        start = row_start((operand[0].to(tl.pointer_type(tl.uint8)), operand[1], operand[2], operand[3]), at, ALIGN)
-    else:
-        start = row_start(operand, at, ALIGN)
-    tl.store(start + lanes.to(tl.int64) * operand[4], values, mask=mask)
+    tl.store(_row_for(values, operand, at, ALIGN) + lanes.to(tl.int64) * operand[4], values, mask=mask)
 
 
 @triton.jit
 def store_per_row(operand, at, valid, values):
-    tl.store(row_start(operand, at, 1), values, mask=valid)
+    tl.store(_row_for(values, operand, at, 1), values, mask=valid)
+
+
+@triton.jit
+def _row_for(values, operand, at, ALIGN: tl.constexpr):
+    """Bytes are the bits of a float8."""
+    start = operand[0].to(tl.pointer_type(tl.uint8)) if values.dtype == tl.uint8 else operand[0]
+    return row_start((start, operand[1], operand[2], operand[3]), at, ALIGN)
 
 
 @triton.jit

@@ -25,7 +25,8 @@ def unfused(x):
 
 @triton.jit
 def nearest_whole(x):
-    return tl.where(tl.abs(x) < 4194304.0, x + 12582912.0 - 12582912.0, x)  # 1.5 * 2 ** 23 leaves no fraction
+    lift = tl.where(x < 0.0, -(2.0**23), 2.0**23)  # which leaves no fraction
+    return tl.where(tl.abs(x) < 2.0**23, unfused(x) + lift - lift, x)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusewright.kernels import float8
-from fusewright.kernels.operations import Operation
-from fusewright.kernels.terms import Load, Term, code, device_of
+from fusewright.kernels.operations import ROUNDINGS, Operation
+from fusewright.kernels.terms import Load, Term, apply, code, device_of
 from fusewright.ops.stages.operands import Described, check_activation, check_choice, checked_dtype
 from fusewright.ops.stages.quantize import Quantizing, without_a_subnormal
 from fusewright.ops.stages.stage import Operand, Stage
@@ -86,7 +86,7 @@ class Recipe(Stage):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Float8(Quantizing):
-    """`clamp(gain * x / scale, low, high)`, or with the scale as a factor, in a float8 `dtype`."""
+    """`clamp(gain * x / scale * late_gain, low, high)`, or with the scale as a factor, in a float8 `dtype`."""
 
     dtypes: ClassVar[tuple[torch.dtype, ...]] = tuple(float8.FORMATS)
 
@@ -95,11 +95,14 @@ class Float8(Quantizing):
     gain: float = 1.0
     low: float | None = None
     high: float | None = None
+    late_gain: float = 1.0
+    rounds_to: torch.dtype | None = None  # on the way, as a quotient in 16 bits is
 
     def compute(self, x: Tensor, scale: Tensor) -> Tensor:
         x = x if self.gain == 1 else x * self.gain
         x = x / scale if self.divides else x * scale
-        return x if self.low is self.high is None else x.clamp(self.low, self.high)
+        x = x if self.late_gain == 1 else x * self.late_gain
+        return self._rounded(x if self.low is self.high is None else x.clamp(self.low, self.high))
 
     def on_device(self, x: Term, scale: Term) -> Term:
         device, has_eagers_bits = device_of(x), isinstance(x, Load)
@@ -111,10 +114,15 @@ class Float8(Quantizing):
             x = code("quotient({0}, {1}, {2})", x, scale, inverse) if has_eagers_bits else x * inverse
         else:
             x = x * scale
+        x = x if self.late_gain == 1 else x * self.late_gain
         low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
         if not self.low is self.high is None:
             x = code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", x, low, high)
-        return float8.rounded(x, self.dtype, device, may_overflow=max(-low, high) > torch.finfo(self.dtype).max)
+        may_overflow = max(-low, high) > torch.finfo(self.dtype).max
+        return float8.rounded(self._rounded(x), self.dtype, device, may_overflow)
+
+    def _rounded(self, x: Any) -> Any:
+        return x if self.rounds_to is None else apply(ROUNDINGS[self.rounds_to], x)
 
     def describe(self, x: Any, scale: Any) -> Described:
         if self.dtype not in self.dtypes:

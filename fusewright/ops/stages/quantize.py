@@ -60,7 +60,7 @@ class Quantizing(Stage):
 
 def without_a_subnormal(x: Term, scale: Term) -> tuple[Term, Term]:
     """The same quotient, with a scale whose inverse does not overflow."""
-    boost = code("tl.where({0} < {1}, {2}, 1.0)", scale, 1 / _BOOST, _BOOST)
+    boost = code("tl.where(tl.abs({0}) < {1}, {2}, 1.0)", scale, 1 / _BOOST, _BOOST)
     return x * boost, scale * boost
 
 

@@ -11,6 +11,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
+import torch
 from torch.fx import Node
 
 from fusewright.common.sizes import count, hint, same_shape
@@ -21,7 +22,7 @@ from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value, aten, call, dtype, narrow, op_of, reshape, shape, source
 from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, available_at, is_parameter, linear_at
 from fusewright.passes.rewriting.region import DeclinedError
-from fusewright.passes.sites.match import Draft, Match, Output
+from fusewright.passes.sites.match import Draft, Match, NearMiss, Output, guarded
 
 _MOST_RANK = 128
 _MATMULS = (aten.mm, aten.addmm, aten._scaled_mm)
@@ -73,12 +74,14 @@ class Up(Match):
         matmul = self.layer.matmul
         if facts.writes.touch(self.base) or facts.writes.touch(self.root):
             raise DeclinedError("the layer's result is written in place")
+        if self.scale is not None and dtype(matmul) == torch.float16:
+            raise DeclinedError("its scale is a tensor, and could overflow float16 before the second product")
         x = self.layer.x if self.scale is None else call(aten.mul.Tensor, self.layer.x, self.scale)
         stage = stages.Accumulated(x, self.layer.weight, reshape(self.base, shape(matmul)), self.gain)
         return Draft([Output(stage, [self.root], takes_dtype=False)], shape(matmul), [self], starts=[matmul])
 
 
-def recognise(facts: GraphFacts) -> Iterator[Match]:
+def recognise(facts: GraphFacts) -> Iterator[Match | NearMiss]:
     siblings = collections.defaultdict(list)
     layers = {node: own for node in facts.nodes if (own := linear_at(node)) and _may_be_an_adapters(own)}
     for up in layers.values():
@@ -86,7 +89,7 @@ def recognise(facts: GraphFacts) -> Iterator[Match]:
             continue
         if _uses(down.matmul) == [up.matmul]:  # in training, the backward pass reads it too
             siblings[facts.canonical(down.x), facts.writes.count_before(down.matmul)].append(down)
-        if found := _sum_of(up):
+        if found := guarded(Up.family, up.matmul, _sum_of, up):
             yield found
     for group in (sorted(own, key=lambda layer: layer.matmul) for own in siblings.values() if len(own) > 1):
         yield Downs(group[0].matmul, group)
@@ -100,6 +103,8 @@ def _may_be_an_adapters(layer: Linear) -> bool:
 def _sum_of(up: Linear) -> Up | None:
     gain, scale, node = 1.0, None, up.matmul
     while len(readers := kinds.readers(node)) == 1 and _is_like(user := readers[0], up.matmul):
+        if op_of(user) not in kinds.RESHAPES and not all(map(is_float, user.all_input_nodes)):
+            return None
         match [Term(1.0, ((node, 1),))] if op_of(user) in kinds.RESHAPES else terms(user):
             case [Term(factor, ((_, 1),))] if factor:
                 gain *= factor

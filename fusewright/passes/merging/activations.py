@@ -9,7 +9,7 @@ from torch.fx import Node
 from fusewright.common.sizes import same_shape
 from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.passes.algebra.activations import Activation, FunctionsOf, identify
-from fusewright.passes.algebra.arithmetic import Term, stored, terms
+from fusewright.passes.algebra.arithmetic import Term, is_float, stored, terms
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, shape
 from fusewright.passes.rewriting.region import between
@@ -22,7 +22,7 @@ def gelu_at(node: Node, owned: Collection[Node], facts: GraphFacts) -> Draft | N
             variables = [facts.canonical(_unscaled(factor)) for factor in (first, second)]
         case _:
             return None
-    for x in (own for own in variables if same_shape(shape(own), shape(node))):
+    for x in (own for own in variables if is_float(own) and same_shape(shape(own), shape(node))):
         form = FunctionsOf(x, facts)(node)
         if form and identify(form, dtype(node)) == Activation("gelu_tanh", 1.0, 1.0):
             inside = frozenset(between([x], [], [node], facts))

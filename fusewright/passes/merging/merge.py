@@ -92,7 +92,9 @@ class _Merge:
         endings = (node for fusion in alone.values() for node in fusion.region.endings)
         self._owned = {*settled.owners, *endings}
         sites = {value: own for match, draft in self.alone.items() for value, own in match.offers(draft).items()}
-        sites |= {own.outputs[-1].roots[0]: own for own in map(slices.rejoined, [*sites.values()]) if own}
+        for draft in [*sites.values()]:
+            with _excused():
+                sites |= {own.outputs[-1].roots[0]: own} if (own := slices.rejoined(draft)) else {}
         self._growth = Growth(sites, [match for match in settled.matches if not match.is_site], self._owned, facts)
 
     def after_a_site(self, plain: Match) -> dict[Node, Draft]:

@@ -23,6 +23,7 @@ from fusewright.passes.graph.values import aten, dtype, example, op_of, shape, s
 from fusewright.passes.quantize.quantizers import (
     OTHER_SCALE,
     Quantized,
+    Quotient,
     check_can_be_one_tensor,
     is_used_outside,
     quotient_at,
@@ -63,21 +64,30 @@ def read(root: Node, facts: GraphFacts) -> InFloat8 | None:
     magnitude = as_magnitude(largest, facts)
     if magnitude is None or (magnitude.gain, magnitude.least) != (1, 0) or abs(quotient.power) != 1:
         raise DeclinedError(OTHER_SCALE)
-    if (values := quotient.of_rows(x := magnitude.x, root, facts)) is None:
+    if (values := quotient._replace(gain=1.0).of_rows(x := magnitude.x, root, facts)) is None:
         return None
-    inside = between([x, values[1]], [], [root], facts)
-    if any(
-        dtype(own) != dtype(largest) for own in filter(is_float, between([x], [], [largest], facts)) if _narrows(own)
-    ):
+    if any(_narrows(own) and dtype(own) != dtype(largest) for own in between([x], [], [largest], facts)):
         raise DeclinedError("its scale is taken from a rounded copy of its input")
-
     first: Step = "cast", None, min(dtype(x), dtype(largest), key=lambda own: own.itemsize)
     recipes = dict(_followers(largest, _then((first,), [("cast", None, dtype(largest))])))
+    if scale not in recipes:
+        raise DeclinedError(OTHER_SCALE)
+
+    inside = between([x, values[1]], [], [root], facts)
     inside |= (followed := _up_to_their_use(recipes, inside))
     scales = {own: recipes[own] for own in sorted(followed) if is_used_outside(own, inside)}
-    bounds = (None if math.isinf(bound) else bound for bound in (low, high))
-    stage = Float8(x, Recipe(RowLargest(x), recipes[scale]), dtype(root), quotient.power < 0, values[0], *bounds)
+    least, most = (None if math.isinf(bound) else bound for bound in (low, high))
+    how = quotient.power < 0, values[0], least, most, quotient.gain, _rounding_before(root, quotient, facts)
+    stage = Float8(x, Recipe(RowLargest(x), recipes[scale]), dtype(root), *how)
     return InFloat8(root, x, stage, inside, scales, quotient.precision)
+
+
+def _rounding_before(root: Node, quotient: Quotient, facts: GraphFacts) -> torch.dtype | None:
+    on_the_way = between([quotient.values], [quotient.per_row], [root], facts)
+    narrow = {dtype(node) for node in filter(is_float, on_the_way) if dtype(node).itemsize == 2}
+    if len(narrow) > 1:
+        raise DeclinedError("its quotient is rounded to both 16-bit dtypes")
+    return next(iter(narrow), None)
 
 
 def _clamped(node: Node) -> tuple[Node, float, float]:
@@ -91,15 +101,20 @@ def _clamped(node: Node) -> tuple[Node, float, float]:
 
 
 def _narrows(node: Node) -> bool:
-    return op_of(node) in kinds.CASTS and dtype(node).itemsize <= dtype(source(node)).itemsize
+    return is_float(node) and op_of(node) in kinds.CASTS and dtype(node).itemsize <= dtype(source(node)).itemsize
 
 
 def _followers(node: Node, steps: Steps, depth: int = _MOST_NODES) -> Iterator[tuple[Node, Steps]]:
     """The node, and all that steps lead to from it."""
     yield node, steps
     for user in node.users if depth else ():
-        if (step := _step_at(user)) and step[0] is node:
+        if (step := _step_at(user)) and step[0] is node and (step[1][0][0] != "exp2" or _is_whole(steps)):
             yield from _followers(user, _then(steps, step[1]), depth - 1)
+
+
+def _is_whole(steps: Steps) -> bool:
+    """A GPU's `exp2` is exact only for such a number."""
+    return next((name for name, *_ in reversed(steps) if name != "cast"), None) in ("floor", "ceil", "round")
 
 
 def _up_to_their_use(recipes: dict[Node, Steps], inside: set[Node]) -> set[Node]:
@@ -142,6 +157,8 @@ def _arithmetic(node: Node, x: Node) -> list[tuple[str, float | None]]:
         return [("over", 1.0)] if op is aten.reciprocal else [(_FUNCTIONS[op], None)] if op in _FUNCTIONS else []
     if len(others) > 1 or (constant := number(others[0])) is None or not _is_in_range(constant, node):
         return []
+    if x is not source(node) and dtype(node).itemsize == 2 and not (math.frexp(constant)[0] * 256).is_integer():
+        return []  # torch rounds a constant on the left to 16 bits
     if op in (aten.div, aten.true_divide):
         return [("over", constant) if x is not source(node) else _division(constant, others[0], node)]
     if op is aten.pow:

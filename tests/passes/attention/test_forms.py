@@ -228,6 +228,7 @@ class Scaled(torch.nn.Module):
 
 @pytest.mark.parametrize("fn", [sdpa, Scaled()], ids=["sdpa", "written out"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_batch_the_tokens_and_the_length_stay_dynamic(fn):
     def inputs(batch, tokens, length):
         return *(x.clone() for x in operands(tokens, length=length, batch=batch)), filled(5, tokens, length)

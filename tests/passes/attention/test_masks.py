@@ -68,6 +68,7 @@ BACK_ENDS += [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION] * (DEV
 
 @pytest.mark.parametrize("back_end", BACK_ENDS, ids=str)
 @each("spelled", BLIND)
+@pytest.mark.slow
 def test_a_row_with_nothing_to_see_is_as_in_stock(spelled, back_end):
     mask = causal().repeat(BATCH, 1, 1, 1)
     mask[1, 0, 1] = False
@@ -78,6 +79,7 @@ def test_a_row_with_nothing_to_see_is_as_in_stock(spelled, back_end):
 
 
 @pytest.mark.parametrize("fill", [-torch.inf, -1e9, -1e5])
+@pytest.mark.slow
 def test_a_row_with_nothing_to_see_in_a_plain_softmax(fill):
     def fn(query, key, value, mask):
         return (query @ key.mT).masked_fill(~mask, fill).softmax(-1) @ value
@@ -88,6 +90,7 @@ def test_a_row_with_nothing_to_see_in_a_plain_softmax(fill):
 
 
 @pytest.mark.parametrize("fill", [-torch.inf, -65536.0, -1e30])
+@pytest.mark.slow
 def test_scores_far_below_zero(fill):
     query, key, value = operands(TOKENS, length=LENGTH)
     query[..., 0], key[:, :, :103, 0], key[:, :, 103:, 0] = 400, -1000, 0  # the scores that are shown are near -1e5

@@ -157,6 +157,7 @@ def test_sums_over_many_tokens_are_in_float32_and_give_equal_bits():
 
 
 @pytest.mark.parametrize("width", [40, 1536, 3000])
+@pytest.mark.slow
 def test_any_number_of_samples_and_tokens(width):
     def fn(x, scale, w):
         return F.layer_norm(x, w.shape, w) * scale

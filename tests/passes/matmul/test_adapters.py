@@ -62,6 +62,22 @@ def test_any_other_sum_stays(fn):
     assert not stages_in(rewritten(fn, *inputs()))
 
 
+def test_a_scale_that_could_overflow_float16_is_declined():
+    report = rewritten(SUMS["by a scalar tensor"], *inputs(torch.float16))
+    assert "could overflow float16" in report.sites[0].reason
+
+
+@torch.no_grad()
+def test_a_scale_that_is_a_length_stays():
+    x, *weights = inputs()
+    weights = [nn.Parameter(own) for own in weights]
+
+    def fn(x):
+        return F.linear(x, weights[0]) + delta(x, *weights[1:]) * x.shape[1]
+
+    assert_matches(torch.compile(fn, backend=fusewright.backend(**ALWAYS), dynamic=True)(x), fn(x))
+
+
 def test_a_sum_before_a_norm_is_a_stage_of_its_chain():
     def fn(x, w, *lora):
         return adaln(F.linear(x, w) + delta(x, *lora) * 0.5, x[:, :1], x[:, 1:2])

@@ -134,6 +134,7 @@ def test_a_repeat_of_one_is_no_copy():
 
 @pytest.mark.parametrize(("fn", "inputs"), [(after_a_gate, streams), (cut_and_joined, streams), (image_rotated, heads)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_length_stays_dynamic(fn, inputs):
     compiled = torch.compile(fn, backend=fusewright.backend(**ALWAYS), dynamic=True)
     compiled(*inputs(9))

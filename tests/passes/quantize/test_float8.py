@@ -44,6 +44,9 @@ RECIPES = {
     ),
     "by both ends": lambda x: by(torch.maximum(x.amax(-1, True), -x.amin(-1, True)).float() / 448, x),
     "its statistic too": lambda x: (m := largest(x), *by(m.float() / 448, x)),
+    "a narrow quotient": lambda x: (saturated(x / (s := largest(x) / 448)), s),
+    "scaled last": lambda x: (saturated(x.float() / (m := largest(x).float()) * 448), m),
+    "a large whole number": lambda x: by((largest(x).float() * 1234567.3).round(), x),
     "narrower bounds": lambda x: ((x.float() / (s := largest(x).float() / 448)).clamp(-100, 224).to(E4M3), s),
 }
 
@@ -68,7 +71,7 @@ def skip_unless_the_gpu_has(dtype, provider):
 
 
 @on_each_provider
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
 @each("fn", RECIPES)
 def test_a_recipe_keeps_its_bits(fn, dtype, provider):
     report = exactly(fn, randn(B, S, C, dtype=dtype), provider=provider)
@@ -85,7 +88,11 @@ def awkward_rows(dtype):
 
 @on_each_provider
 @in_each_format
-@pytest.mark.parametrize("given", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "given",
+    [torch.bfloat16, *(pytest.param(own, marks=pytest.mark.slow) for own in (torch.half, torch.float))],
+    ids=str,
+)
 def test_rows_that_are_zero_infinite_or_subnormal(given, dtype, provider):
     skip_unless_the_gpu_has(dtype, provider)
     report = exactly(partial(in_float8, dtype=dtype), awkward_rows(given), provider=provider)
@@ -105,6 +112,19 @@ def test_every_bfloat16_is_rounded_as_torch_rounds_it(clamps, dtype, provider):
     skip_unless_the_gpu_has(dtype, provider)
     every = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
     assert exactly(fn, every[~every.isnan()].view(2, -1)[:, :32640].reshape(-1, 8160), provider=provider).counts
+
+
+def test_a_negative_scale_and_a_row_of_one():
+    assert exactly(lambda x: by(largest(x) / -448, x), randn(S, C) * 1e30, provider="triton").counts == {"quantize": 1}
+    assert exactly(in_float8, randn(S, 1), provider="triton").counts == {"quantize": 1}
+
+
+def test_a_gelu_of_integers_stays_outside():
+    def fn(i):
+        return in_float8(0.5 * i * (1 + torch.tanh(0.7978845608028654 * (i + 0.044715 * i * i * i))))[0].float()
+
+    report = fusewright.explain(fn, **ALWAYS)(i := torch.arange(-8, 8, device=DEVICE).view(1, -1))
+    assert_matches(report.output, fn(i))
 
 
 @pytest.mark.parametrize("layout", ["by rows", "by columns"])
@@ -127,6 +147,7 @@ LOOK_ALIKES = {
         (largest(x.view(B, S, 2, -1)) / 448)[..., 0].repeat_interleave(C // 2, -1), x
     ),
     "a rounded statistic": lambda x: by(largest(x.bfloat16()).float() / 448, x),
+    "a power that is not whole": lambda x: by(largest(x).exp2(), x),
     "a plain cast": lambda x: x.to(E4M3),
 }
 
