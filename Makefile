@@ -16,10 +16,10 @@ quickstart: $(READY)
 	$(BIN)/python examples/quickstart.py
 
 test: $(READY)
-	$(PYTEST) -m "not slow" $(TESTS)
+	$(PYTEST) -m "not slow and not exhaustive" $(TESTS)
 
 test-slow: $(READY)
-	$(PYTEST) -m slow $(TESTS)
+	$(PYTEST) -m "slow and not exhaustive" $(TESTS)
 
 test-all: $(READY)
 	$(PYTEST) $(TESTS)

@@ -16,6 +16,7 @@ if not torch.cuda.is_available():
         from tests import interpreter
 
         interpreter.patch_the_language_once_a_launch()
+        interpreter.skip_overflow_checks()
         interpreter.round_like_a_gpu()
 
 # Tracing allocates so fast that, by default, a tenth of the time goes to walking the heap.

@@ -1,5 +1,6 @@
 """Makes Triton's interpreter quicker, and more like a GPU."""
 
+import dataclasses
 from unittest import mock
 
 import torch
@@ -24,6 +25,12 @@ def patch_the_language_once_a_launch():
             return launch(*args, **kwargs)
 
     interpreter.GridExecutor.__call__ = launch_and_remember
+
+
+def skip_overflow_checks():
+    """As our launches do. They would make each sum or product of integers five ops."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def round_like_a_gpu():

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -25,6 +26,11 @@ QUICK = {"policy": "always", "provider": "reference"}
 # As a share of the largest expected value. A fused op computes in fp32 and rounds once while eager rounds at
 # every step, so where terms cancel the two differ by the rounding of the terms, not by that of the result.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def sampled(cases, *usual):
+    """The cases of a test, of which all but the usual ones are exhaustive."""
+    return [pytest.param(case, marks=[] if case in usual else pytest.mark.exhaustive) for case in cases]
 
 
 def randn(*shape, dtype=torch.float32):

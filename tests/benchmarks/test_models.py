@@ -377,7 +377,7 @@ def test_a_worker_that_dies_says_so():
         worker.receive()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "contender"),
     [

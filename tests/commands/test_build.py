@@ -20,7 +20,7 @@ from fusewright.commands.aot.usage import BuildError
 from fusewright.kernels import tuning
 from fusewright.kernels.targets import FAMILIES, target_named
 from fusewright.kernels.tuning.names import ATTENTION, MATMULS
-from tests.support import CHECKOUT, python
+from tests.support import CHECKOUT, python, sampled
 
 GPUS = [family.name for family in FAMILIES if family.vendor in ("nvidia", "amd")]
 INT8_INSTRUCTIONS = {"sm_80": "mma.sync", "sm_89": "mma.sync", "sm_90": "wgmma", "sm_100": ("mma", "tcgen05")}
@@ -43,7 +43,7 @@ def available(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("name", sampled(GPUS, "sm_90", "sm_100", "gfx942", "gfx1100"))
 def test_every_kernel_fits(name):
     result = build("--target", name)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -63,7 +63,7 @@ def test_every_kernel_fits(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("name", sampled(GPUS, "sm_90", "gfx942"))
 def test_chains_with_no_name_build(name):
     has_matmuls = "linears" in available(name)
     script = "import runpy; runpy.run_module('tests.kernels.build_chains', run_name='__main__')"

@@ -13,6 +13,8 @@ from fusewright import ops
 from tests.distributed.common import assert_same_bits, explained, graph_count, outcomes, reason, splits_seen
 from tests.distributed.world import on_ranks
 
+pytestmark = pytest.mark.slow
+
 EMPTY, TRACED = [[], []], [[1, 1], [1, 1]]
 
 

@@ -22,6 +22,8 @@ from tests.distributed.host import host_staging
 from tests.distributed.world import on_ranks
 from tests.support import ALWAYS, executed_ops
 
+pytestmark = pytest.mark.slow
+
 
 def reduced(*parts, dim=-1, group=None, op=dist.ReduceOp.SUM):
     joined = torch.cat(parts, dim)

@@ -11,6 +11,8 @@ from tests.kernels.cases import CASES, QUANTIZED, int8
 from tests.kernels.exact import EAGER_AND_FUSED, in_float64
 from tests.support import DEVICE, randn
 
+pytestmark = pytest.mark.slow
+
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 

@@ -148,6 +148,7 @@ def interpret_with(launcher):
     async_compile.AsyncCompile.triton = lambda *args, **_: load(launcher, *args)
     triton.JITFunction.__call__ = lambda function, *args, **named: interpreted(function.fn)(*args, **named)
     interpreter.patch_the_language_once_a_launch()
+    interpreter.skip_overflow_checks()
     interpreter.round_like_a_gpu()
 
 

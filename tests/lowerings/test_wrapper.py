@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 from tests.passes.merging.neighbours import NOT_IN_PLACE, TWO_WRITES, WRITES
-from tests.support import CHECKOUT, python
+from tests.support import CHECKOUT, python, sampled
 
 SCRIPT = "import runpy; runpy.run_module('tests.lowerings.compile_wrapper', run_name='__main__')"
 WITHOUT_A_GPU = {"cwd": CHECKOUT, "TRITON_INTERPRET": 0, "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+@pytest.mark.parametrize("shapes", sampled(["static", "dynamic"], "static"))
 def test_the_kernels_compile_with_vector_accesses_and_no_float64(shapes, tmp_path):
     # With this table a dynamic matmul has four launches, of which the wrapper must reach only one.
     shutil.copy(CHECKOUT / "fusewright/kernels/tuning/sm_90-GEMM-A8W8.json", tmp_path / "cpu-GEMM-A8W8.json")
@@ -28,7 +28,7 @@ def test_the_kernels_compile_with_vector_accesses_and_no_float64(shapes, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+@pytest.mark.parametrize("shapes", sampled(["static", "dynamic"], "static"))
 def test_a_slice_is_written_in_place_unless_someone_could_tell(shapes):
     others = python(SCRIPT, "count_copies", shapes, **WITHOUT_A_GPU)
     assert {name: others[name] for name in WRITES | TWO_WRITES} == dict.fromkeys(WRITES | TWO_WRITES, 0) | {
@@ -38,7 +38,7 @@ def test_a_slice_is_written_in_place_unless_someone_could_tell(shapes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+@pytest.mark.parametrize("shapes", sampled(["static", "dynamic"], "static"))
 def test_a_kernel_stays_within_the_sizes_that_its_arguments_declare(shapes):
     names = python(SCRIPT, "try_each_launch", shapes, **WITHOUT_A_GPU)
     assert {name.split("_")[1] for name in names} >= {"rotary", "rows", "matmul"}
@@ -65,7 +65,7 @@ def test_a_cache_that_is_rotated_into_its_own_slots():
     assert python(SCRIPT, "roll_a_cache", "static", **WITHOUT_A_GPU)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_decoder_trains_at_any_batch_and_length():
     launches = python(SCRIPT, "train", "dynamic", **WITHOUT_A_GPU)
     assert launches["columns"] == launches["totals"] >= 8
@@ -76,7 +76,7 @@ def test_a_backward_chain_writes_over_the_gradient_that_it_reads():
     assert python(SCRIPT, "gradient_allocations", "static", **WITHOUT_A_GPU) == [1, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_small_diffusion_models_give_eagers_values():
     assert all(launches >= 10 for launches in python(SCRIPT, "diffusion_models", "static", **WITHOUT_A_GPU).values())
 

@@ -39,6 +39,8 @@ from tests.passes.common import (
 from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn, rewritten
 from tests.zoo import HEAD_DIM, VOCAB, WIDTH, ZOO
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = 5, 17, 300
 
 ROTATIONS = {
@@ -99,7 +101,6 @@ def test_packed_halves():
     assert_dynamic(lambda x: swiglu(*halves(x)), [[randn(B, n, 2 * C)] for n in LENGTHS], {"glu": 1})
 
 
-@pytest.mark.slow
 def test_token_streams_of_changing_lengths():
     def fn(text, image, cos, sin):
         return [rope(cat(rms_norm(text[i]), rms_norm(image[i]), dim=2), cos, sin) for i in (0, 1)]
@@ -118,12 +119,11 @@ def test_a_changed_eps_is_followed(fn):
     assert_dynamic(fn, [[*chain("adaln")[1], eps] for eps in (1e-6, 0.5, 2.0)], {"adaln": 1})
 
 
-@pytest.mark.slow
 def test_a_block_with_every_family():
     assert_dynamic(block, [block_inputs(n) for n in LENGTHS], Counter(BLOCK_OPS) - Counter(linears=2))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_block():
     model, _ = ZOO["flux"](device=DEVICE)
     calls = []
@@ -134,7 +134,7 @@ def test_a_real_block():
     assert_dynamic(model.transformer_blocks[0], calls, ops)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_model():
     model, _ = ZOO["qwen3"](device=DEVICE)
     calls = [[torch.randint(VOCAB, (B, n), device=DEVICE)] for n in LENGTHS]
@@ -182,7 +182,7 @@ COMPUTED_LENGTHS = {
 
 
 @each("length", COMPUTED_LENGTHS)
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_length_that_is_computed_from_another(length):
     def fn(text, image, cos, sin):
         joined = cat(rms_norm(text[:, : length(text.shape[1])]), rms_norm(image), dim=1)
@@ -228,7 +228,6 @@ def test_an_interleaved_glu_of_symbolic_width(fn):
     assert_dynamic(fn, [tensors((B, length, C)) for length in LENGTHS], {"glu": 1})
 
 
-@pytest.mark.slow
 def test_a_question_about_a_size_does_not_keep_the_chain_alive():
     workload = BLOCKS["flux"](Options(DEVICE, small=True))
     states, text, *rest, tables = workload.inputs()

@@ -42,7 +42,7 @@ QUICK = [("transposes", "a gate"), ("transposes", "a modulation"), ("transposes"
 
 @pytest.mark.parametrize(
     ("step", "place"),
-    [pytest.param(s, p, marks=() if (s, p) in QUICK else pytest.mark.slow) for s in STEPS for p in PLACES],
+    [pytest.param(s, p, marks=() if (s, p) in QUICK else pytest.mark.exhaustive) for s in STEPS for p in PLACES],
 )
 def test_a_long_run_of_steps(step, place):
     def far(x):

@@ -27,8 +27,9 @@ def assert_all_fused(report, name, provider):
     assert verdicts == {("fused", provider)}, str(report)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.exhaustive)], ids=str)
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_every_site_is_found(name, dtype):
     report = explained(name, dtype)
     if ZOO[name].graphs == 1:
@@ -37,7 +38,7 @@ def test_every_site_is_found(name, dtype):
         assert any(site.outcome == "fused" for site in report.sites)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["minimax_h3", "flux", "llama", "qwen3"])
 def test_through_inductor_on_the_triton_kernels(name):
     assert_all_fused(explained(name, torch.float32, codegen="inductor", provider="triton"), name, "triton")

@@ -1,6 +1,5 @@
 """What the default policy fuses and what it leaves, at full size. The GPU is a stand-in."""
 
-import sys
 from collections import Counter
 from functools import partial
 
@@ -16,13 +15,15 @@ from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
 from benchmarks.workloads.models import diffusion
 from benchmarks.workloads.serving import SERVING
-from fusewright.kernels.targets import Target
+from fusewright.kernels.targets import Target, assuming
 from fusewright.lowerings.providers import triton
 from fusewright.passes.sites.family import Phase
 from tests.decoders import decoder, step_arguments
 from tests.passes.common import adaln, block, block_inputs, cat, each, rms_norm, rope, swiglu, turn
 from tests.passes.quantize.spellings import in_float8, plain
 from tests.support import DEVICE, assert_matches
+
+pytestmark = pytest.mark.slow
 
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the inputs are on the GPU")
 
@@ -38,10 +39,8 @@ def verdicts(monkeypatch):
 
     def explain(function, *inputs, architecture="sm_90", dynamic=False, trains=False):
         hook, phase = ("joint_custom_post_pass", Phase.JOINT) if trains else ("post_grad_custom_pre_pass", Phase.SPLIT)
-        for name, module in list(sys.modules.items()):
-            if name.startswith("fusewright.") and hasattr(module, "target_of"):
-                monkeypatch.setattr(module, "target_of", lambda _: Target("nvidia", "cuda", architecture))
-        with pytest.raises(Exception, match="InterruptedError"), torch.set_grad_enabled(trains):
+        target = Target("nvidia", "cuda", architecture)
+        with pytest.raises(Exception, match="InterruptedError"), torch.set_grad_enabled(trains), assuming(target):
             torch.compile(function, dynamic=dynamic, options={hook: partial(decide_and_stop, phase)})(*inputs)
         return [(site.family, site.reason or site.op) for site in sites]
 
@@ -248,7 +247,6 @@ def test_a_size_of_a_layers_result_is_no_use_of_it(verdicts, dynamic):
     assert verdicts(function, *empty(WIDE, (512, 3072), (512,)), dynamic=dynamic) == [GELU]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("build", [diffusion.sd3, diffusion.cosmos, diffusion.cogvideox], ids=lambda own: own.__name__)
 def test_every_norm_and_rotation_of_a_diffusion_model_is_fused(verdicts, build):
@@ -277,7 +275,6 @@ def test_an_unmeasured_gpu_gets_only_the_large_gains(verdicts):
 
 @on_the_cpu
 @torch.no_grad()
-@pytest.mark.slow
 def test_kept_sites_give_the_bits_of_stock_inductor():
     inputs = [x.bfloat16() for x in block_inputs()]
 
@@ -287,7 +284,6 @@ def test_kept_sites_give_the_bits_of_stock_inductor():
     assert torch.equal(report.output, torch.compile(block)(*inputs))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_on_the_cpu_a_complex_rotation_is_compiled_in_real_arithmetic(dynamic):

@@ -11,7 +11,7 @@ from tests.passes.attention.common import verdicts
 from tests.passes.common import fused_ops, targets
 from tests.support import ALWAYS, DEVICE, assert_matches
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
 MATMULS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
 
 

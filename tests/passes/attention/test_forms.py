@@ -128,7 +128,14 @@ WRITTEN_OUT = {
 }
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.float32), (1, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [
+        (1, torch.float32),
+        *(pytest.param(*own, marks=pytest.mark.exhaustive) for own in ((3, torch.float32), (1, torch.bfloat16))),
+    ],
+    ids=str,
+)
 @each("attend", WRITTEN_OUT)
 def test_attention_that_is_written_out(attend, tokens, dtype):
     def fn(query, key, value, mask):

@@ -12,6 +12,7 @@ from tests.passes.attention.long import DEFAULT, GROUPED, TOKENS, became, paddin
 from tests.support import ALWAYS, DEVICE, assert_matches
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::FutureWarning"),
     pytest.mark.skipif(DEVICE != "cpu", reason="the outcomes are those of the CPU's back end"),
 ]
@@ -60,7 +61,6 @@ def test_a_training_step(name, inputs, outcome):
     assert step(model_named(name), INPUTS[inputs]) == [outcome] * LAYERS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("inputs", "outcome"), [("plain", CAUSAL), ("padded", FLEX)])
 def test_a_checkpointed_step(inputs, outcome):
     model = model_named("llama").train()
@@ -70,7 +70,6 @@ def test_a_checkpointed_step(inputs, outcome):
         assert step(model, INPUTS[inputs]) == [outcome] * LAYERS
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_a_padded_prefill_that_fills_a_cache():
     assert step(model_named("llama"), INPUTS["padded"] | {"use_cache": True}, **DEFAULT) == [BOTH] * LAYERS

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -10,6 +11,8 @@ from tests.passes.common import B, C, S, adaln, block, block_inputs, chain, each
 from tests.passes.gradients.common import gradients, saved_bytes, saved_tensors
 from tests.support import ALWAYS, DEVICE, assert_matches, executed_ops, randn
 from tests.zoo import ZOO
+
+pytestmark = pytest.mark.slow
 
 WRAPPERS = {"saved": lambda fn: fn, "checkpointed": lambda fn: partial(checkpoint, fn, use_reentrant=False)}
 with_and_without_checkpointing = each("wrap", WRAPPERS)

@@ -35,7 +35,7 @@ def test_a_write_that_must_not_be_in_place(fn):
 
 @each("fn", POINTWISE | WRITES | {name: fn for name, (fn, _) in CATS.items()})
 @torch.no_grad()
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_length_stays_dynamic(fn):
     compiled = torch.compile(fn, backend=fusewright.backend(**ALWAYS), dynamic=True)
     compiled(*inputs(9))

@@ -71,7 +71,7 @@ def skip_unless_the_gpu_has(dtype, provider):
 
 
 @on_each_provider
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.exhaustive)], ids=str)
 @each("fn", RECIPES)
 def test_a_recipe_keeps_its_bits(fn, dtype, provider):
     report = exactly(fn, randn(B, S, C, dtype=dtype), provider=provider)
