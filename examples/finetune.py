@@ -22,7 +22,7 @@ FACTS = {
 }
 STEPS = 12
 ON_GPU = torch.cuda.is_available()
-SETTINGS = {} if ON_GPU else {"policy": "always", "codegen": "none"}
+SETTINGS = {} if ON_GPU else {"policy": "always"}
 
 
 def turn(role: str, content: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from fusewright.common import failures
 from fusewright.common.sizes import guard_on
 from fusewright.driver.observer import Observer
-from fusewright.driver.settings import Settings
+from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
 from fusewright.passes.attention import many_queries
 from fusewright.passes.attention.many_queries import FAMILY, SETTLED, Form, LongAttention, Plan
 from fusewright.passes.attention.rewiring import Rewirer
@@ -25,7 +25,8 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
     calls = list(filter(many_queries.is_open, graph.nodes)) if FAMILY in settings.families else []
     if not calls:
         return {}
-    facts, planner = GraphFacts(graph), Planner(settings.policy == "always", settings.codegen)
+    codegen = "none" if RUNS_OP_BY_OP.get() else "inductor"
+    facts, planner = GraphFacts(graph), Planner(settings.policy == "always", codegen)
     with facts.examples.planning():
         found = list(many_queries.recognise(facts))
         plans = {own: guarded(FAMILY, own.root, planner.plan, own) for own in found if isinstance(own, LongAttention)}

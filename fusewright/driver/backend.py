@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from fusewright.common import private_torch
 from fusewright.driver import hooks
 from fusewright.driver.fusion_pass import FusionPass
+from fusewright.driver.settings import RUNS_OP_BY_OP
 
 NAME = "fusewright"
 
@@ -41,7 +42,11 @@ class Backend:
             return inductor(module, inputs)
         # AOTAutograd's cache would answer with an earlier Inductor compile, and never call ours.
         with private_torch.aot_config.patch(enable_autograd_cache=False):
-            return private_torch.compile_fx_module.compile_fx(module, inputs, _without_codegen, inductor.config)
+            token = RUNS_OP_BY_OP.set(True)
+            try:
+                return private_torch.compile_fx_module.compile_fx(module, inputs, _without_codegen, inductor.config)
+            finally:
+                RUNS_OP_BY_OP.reset(token)
 
     def get_compiler_config(self, mode: str | None = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
         return self._inductor(mode, options).get_compiler_config()

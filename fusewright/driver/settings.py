@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from fusewright.ops.definition.registry import provider_named
 from fusewright.passes.families import ARITHMETIC, GRADIENTS, RULES, check, names
 from fusewright.passes.sites.family import Family, Phase
+
+# The setting alone does not say so: with `installed()` or in a hook, Inductor compiles the graph all the same.
+RUNS_OP_BY_OP = contextvars.ContextVar("runs_op_by_op", default=False)
 
 
 @dataclasses.dataclass(frozen=True)

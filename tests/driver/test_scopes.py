@@ -9,7 +9,7 @@ from torch._inductor import config, custom_graph_pass
 
 import fusewright
 from tests.passes.common import chain, swiglu, tensors
-from tests.support import ALWAYS, QUICK, assert_matches, executed_ops
+from tests.support import ALWAYS, QUICK, assert_matches, executed_ops, randn
 
 HOOK = "post_grad_custom_pre_pass"
 WAIT = 120  # seconds
@@ -140,3 +140,15 @@ def test_the_backend_goes_the_way_that_a_plug_in_wraps(monkeypatch):
     monkeypatch.setattr(wrapper, "__call__", set_up_and_call)
     compiled = torch.compile(swiglu, backend=fusewright.backend(**QUICK), options={"epilogue_fusion": False})
     assert (ops_run_by(compiled), seen) == ({"glu": 1}, [False])
+
+
+@pytest.mark.slow
+def test_installed_leaves_inductor_a_graph_that_it_can_compile_whatever_codegen_says():
+    """On a CPU, flex attention has a backward pass only when it runs op by op."""
+
+    def attend(x, mask):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    x, mask = randn(2, 2, 16, 16).requires_grad_(), randn(2, 1, 16, 16) > -1
+    with fusewright.installed(policy="always", codegen="none"):
+        assert_matches(torch.compile(attend)(x, mask), attend(x, mask))
