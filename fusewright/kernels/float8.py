@@ -11,7 +11,7 @@ import torch
 from fusewright.common import private_torch
 from fusewright.common.errors import UnsupportedError
 from fusewright.kernels.targets import Target, target_of
-from fusewright.kernels.terms import Term, code
+from fusewright.kernels.terms import Term, clamped, code
 
 
 class Format(NamedTuple):
@@ -61,7 +61,7 @@ def _past_the_largest(dtype: torch.dtype) -> str | None:
 def _overflowed(x: Term, dtype: torch.dtype, past: str) -> Term:
     largest = torch.finfo(dtype).max
     if past == "largest":
-        return code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", x, -largest, largest)
+        return clamped(x, -largest, largest)
     halfway = largest + 2.0 ** (math.floor(math.log2(largest)) - FORMATS[dtype].fraction_bits - 1)
     exceeds = ">=" if _code_of(largest, dtype) % 2 else ">"  # a tie goes to the even code
     return code(f"tl.where(tl.abs({{0}}) {exceeds} {{1}}, {{2}}, {{0}})", x, halfway, math.nan)

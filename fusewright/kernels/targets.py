@@ -51,7 +51,9 @@ FAMILIES = (
     Family("gfx1100", "amd", 32, 64, 48, "gfx110[0-9]"),
     Family("gfx1151", "amd", 32, 64, 20, "gfx115[0-9]"),
     Family("gfx1201", "amd", 32, 64, 32, "gfx120[0-9]", float8="ocp"),
-    Family("gfx1250", "amd", 32, 320, 256, "gfx125[0-9]", ("dual_all_reduce",), (3, 7), True, float8="ocp"),
+    Family(
+        "gfx1250", "amd", 32, 320, 256, "gfx125[0-9]", ("dual_all_reduce",), (3, 7), pads_operands=True, float8="ocp"
+    ),
     Family("xpu", "intel", 32, 64, 32, lacks=("dual_all_reduce",)),
     Family("ascend", "ascend", lacks=("triton", "dual_all_reduce")),
     Family("kunlun", "kunlun", lacks=("triton", "dual_all_reduce")),

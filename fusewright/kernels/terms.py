@@ -72,6 +72,11 @@ def code(spelling: str, *args: Term | float) -> Term:
     return Term(spelling, args, any(isinstance(arg, Term) and arg.is_per_lane for arg in args))
 
 
+def clamped(x: Term, low: float, high: float) -> Term:
+    """NaN stays NaN."""
+    return code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", x, low, high)
+
+
 def apply(name: str, *operands: Any) -> Any:
     """An operation on tensors or on terms, and on numbers."""
     if any(isinstance(operand, Term) for operand in operands):

@@ -6,17 +6,15 @@ from fusewright.common.sizes import count
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.linear import Accumulated, Stacked
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy.costs import Saving, has_rival_timings
+from fusewright.policy.costs import VECTOR_BYTES, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal
-
-_VECTOR_BYTES = 16
 
 
 def as_a_vendors_matmul(call: Call, around: Surroundings) -> Gain | Refusal:
     stage = call.chain.stages[0]
     if not has_rival_timings(call.device):
         return Refusal("an adapter's matmuls have not been timed on this GPU")
-    if isinstance(stage, Stacked) and any(rank * stage.x.element_size() % _VECTOR_BYTES for rank in stage.ranks):
+    if isinstance(stage, Stacked) and any(rank * stage.x.element_size() % VECTOR_BYTES for rank in stage.ranks):
         return Refusal("at this rank, the parts of a joined result would be unaligned")
     return Gain(saving(call, around).microseconds)
 

@@ -8,6 +8,7 @@ from fusewright.kernels.targets import target_of
 
 BYTES_PER_US = 4.2e6
 LAUNCH_US = 1.19
+VECTOR_BYTES = 16
 
 NEIGHBOURS = "Inductor fuses it with its neighbours, which saves more"
 UNALIGNED = "its rows are strided or unaligned, and the kernel is fast only with whole vector loads"

@@ -16,10 +16,9 @@ from fusewright.common.sizes import Size, count, hint, may_be_within, same
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.linear import Matmul, WideLinear
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
+from fusewright.policy.costs import UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal, provided_at_most
 
-_VECTOR_BYTES = 16
 _FEW_ROWS_ALONE, _FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
 
@@ -58,7 +57,7 @@ def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
     rows, (columns, depth) = count(x.shape[:-1]), map(hint, weight.shape)
     if private_torch.inductor_config.max_autotune or private_torch.inductor_config.max_autotune_gemm:
         return Refusal("with max-autotune, Inductor can fuse the GELU into a matmul of its own")
-    if any(size * x.element_size() % _VECTOR_BYTES for size in (columns, depth)):
+    if any(size * x.element_size() % VECTOR_BYTES for size in (columns, depth)):
         return Refusal(UNALIGNED)
     if rows < _EPILOGUE_ROWS or depth > _EPILOGUE_DEPTH or not has_rival_timings(x.device):
         return Refusal("the epilogue is not known to be faster at this size on this GPU")
@@ -85,4 +84,4 @@ def _operands(call: Call) -> tuple[Any, list[Tensor]]:
 
 def _has_whole_vectors(matrix: Tensor) -> bool:
     steps = matrix.shape[-1], matrix.stride(0), matrix.storage_offset()
-    return hint(matrix.stride(-1)) == 1 and all(hint(n) * matrix.element_size() % _VECTOR_BYTES == 0 for n in steps)
+    return hint(matrix.stride(-1)) == 1 and all(hint(n) * matrix.element_size() % VECTOR_BYTES == 0 for n in steps)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fusewright.kernels import float8
-from fusewright.kernels.operations import ROUNDINGS, Operation
-from fusewright.kernels.terms import Load, Term, apply, code, device_of
-from fusewright.ops.stages.operands import Described, check_activation, check_choice, checked_dtype
+from fusewright.kernels.operations import OPERATIONS, ROUNDINGS, Operation
+from fusewright.kernels.terms import Load, Term, apply, clamped, code, device_of
+from fusewright.ops.stages.operands import Described, check_activation, check_choice, checked_dtype, working_dtype
 from fusewright.ops.stages.quantize import Quantizing, without_a_subnormal
 from fusewright.ops.stages.stage import Operand, Stage
 
@@ -20,7 +20,7 @@ Step = tuple[str, float | None, torch.dtype]  # an operation, its constant, and 
 
 
 def _in_working_dtype(x: Tensor, constant: float) -> Tensor:
-    return torch.full_like(x, constant, dtype=torch.promote_types(x.dtype, torch.float32))
+    return torch.full_like(x, constant, dtype=working_dtype(x))
 
 
 # Each is rounded once, as in eager, where `kernels/operations.py` leaves that to the compiler.
@@ -30,8 +30,8 @@ EXACT_IN_FLOAT64 = {
     "add": Operation(torch.add, "unfused({0}) + {1}"),
     "div": Operation(lambda x, constant: x / _in_working_dtype(x, constant), "divided({0}, {1})"),
     "over": Operation(lambda x, constant: _in_working_dtype(x, constant) / x, "divided({1}, {0})"),
-    "clamp_min": Operation(torch.clamp_min, "tl.where({0} < {1}, {1}, {0})"),
-    "clamp_max": Operation(torch.clamp_max, "tl.where({0} > {1}, {1}, {0})"),
+    "clamp_min": Operation(torch.clamp_min, OPERATIONS["clamp_min"].in_triton),
+    "clamp_max": Operation(torch.clamp_max, OPERATIONS["clamp_max"].in_triton),
 }
 _STEPS = EXACT_IN_FLOAT64 | {
     "floor": Operation(lambda x, _: x.floor(), "tl.floor({0})"),
@@ -74,7 +74,7 @@ class Recipe(Stage):
             constants = [] if constant is None else [code(f"tl.full((), {{0}}, {working})", constant)]
             x = code(f"({_STEPS[name].in_triton}).to({working})", x, *constants)
             if dtype.itemsize == 2:
-                x = code(f"{{0}}.to(tl.{str(dtype).removeprefix('torch.')}).to(tl.float32)", x)
+                x = apply(ROUNDINGS[dtype], x)
         return x
 
     def describe(self, x: Any) -> Described:
@@ -117,7 +117,7 @@ class Float8(Quantizing):
         x = x if self.late_gain == 1 else x * self.late_gain
         low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
         if not self.low is self.high is None:
-            x = code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", x, low, high)
+            x = clamped(x, low, high)
         may_overflow = max(-low, high) > torch.finfo(self.dtype).max
         return float8.rounded(self._rounded(x), self.dtype, device, may_overflow)
 

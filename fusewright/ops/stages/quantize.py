@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.common.sizes import hint
 from fusewright.kernels.operations import ROUNDINGS
-from fusewright.kernels.terms import Term, apply, code
+from fusewright.kernels.terms import Term, apply, clamped, code
 from fusewright.ops.stages.norm import INDUCTOR_HOLDS
 from fusewright.ops.stages.operands import Described, check_activation, checked_dtype
 from fusewright.ops.stages.stage import Operand, Stage, Stock
@@ -80,7 +80,7 @@ class Quantize(Quantizing):
             x, scale = without_a_subnormal(x, scale)
         steps = x * code("tl.div_rn(1.0, {0})", scale)
         # NaN becomes 0 when it is converted.
-        steps = code("tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", steps, self.low, self.high)
+        steps = clamped(steps, self.low, self.high)
         # The sum's low byte is the answer too, but ptxas turns a store of that byte into a float conversion.
         return code("{0}.to(tl.int32)", steps + _ROUNDER - _ROUNDER)
 

@@ -90,11 +90,11 @@ def write_at(node: Node) -> Draft | None:
             return None
         root = value
     else:
-        cuts = [_cut(node, 2)]
+        cuts = [cut_of(node, 2)]
         while len(readers := kinds.readers(root)) == 1 and _puts_back(outer := readers[0], root):
             root, into = outer, source(outer)
             inside.add(outer)
-            cuts.insert(0, _cut(outer, 2))
+            cuts.insert(0, cut_of(outer, 2))
     if not is_float(value) or example(value).device != example(into).device:
         return None
     if not example(into).is_contiguous() or not example(root).is_contiguous():
@@ -109,10 +109,10 @@ def _puts_back(outer: Node, inner: Node) -> bool:
     if op_of(outer) not in kinds.SCATTERS or outer.args[1] is not inner:
         return False
     cuts_alike = op_of(taken) is (aten.slice if op_of(outer) is aten.slice_scatter else aten.select)
-    return cuts_alike and source(taken) is source(outer) and _cut(taken, 1) == _cut(outer, 2)
+    return cuts_alike and source(taken) is source(outer) and cut_of(taken, 1) == cut_of(outer, 2)
 
 
-def _cut(node: Node, first: int) -> Cut:
+def cut_of(node: Node, first: int) -> Cut:
     if op_of(node) in (aten.select, aten.select_scatter):
         return argument(node, first, "dim"), argument(node, first + 1, "index")
     defaults = {"dim": 0, "start": None, "end": None, "step": 1}

@@ -14,7 +14,7 @@ from fusewright.passes.graph import kinds
 from fusewright.passes.graph.values import Value, argument, aten, example, op_of, shape, source
 from fusewright.passes.merging.growth import Growth
 from fusewright.passes.merging.joins import edge_to, substituted
-from fusewright.passes.merging.placement import destination_of
+from fusewright.passes.merging.placement import cut_of, destination_of
 from fusewright.passes.merging.views import CannotFollowError, Narrow, viewed
 from fusewright.passes.rewriting.region import same_layout
 from fusewright.passes.sites.match import Draft, Output
@@ -52,8 +52,7 @@ def over_its_norm(root: Node, draft: Draft, growth: Growth) -> Draft | None:
     if not written or not normed or written.views or normed.views or axis == -1 or start is None:
         return None
     length, rest = draft.shape[axis], shape(whole)[axis] - draft.shape[axis]
-    own, other = (Narrow(axis, rest, length), Narrow(axis, 0, rest))
-    own, other = (own, other) if stop is None else (Narrow(axis, 0, length), Narrow(axis, length, rest))
+    own, other = Narrow(axis, rest if stop is None else 0, length), Narrow(axis, 0 if stop is None else length, rest)
     x, *others = activations_of([value])
     is_at_an_end = hint(rest) > 0 and (stop is None or same(start, 0))
     if others or not is_at_an_end or not any(_is_a_cut(x, node, own) for node in (*normed.passed, normed.start)):
@@ -91,8 +90,7 @@ def _is_a_cut(x: Value, whole: Value, cut: Narrow) -> bool:
 
 def _bounds(node: Node, first: int) -> tuple[int, Any, Any]:
     """The axis, start and stop of a slice. A start of None is one with a step, and a stop of None an open one."""
-    usual = {"dim": 0, "start": 0, "end": None, "step": 1}
-    axis, start, stop, step = (example(argument(node, first + at, *own)) for at, own in enumerate(usual.items()))
+    axis, start, stop, step = example(cut_of(node, first))
     is_open = stop is None or (isinstance(stop, int) and stop >= _OPEN_END)
     start = 0 if start is None else start
     return _from_the_end(axis, node), start if same(step, 1) else None, None if is_open else stop

@@ -60,7 +60,9 @@ def read(root: Node, facts: GraphFacts) -> InFloat8 | None:
         return None
     largest = scale = stored(quotient.per_row)
     for _ in range(_MOST_NODES):
-        largest, _ = _step_at(largest) or (largest, ())
+        if (step := _step_at(largest)) is None:
+            break
+        largest = step[0]
     magnitude = as_magnitude(largest, facts)
     if magnitude is None or (magnitude.gain, magnitude.least) != (1, 0) or abs(quotient.power) != 1:
         raise DeclinedError(OTHER_SCALE)
