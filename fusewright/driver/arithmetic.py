@@ -30,8 +30,9 @@ from fusewright.policy.interface import Always, Gain, Policy, Refusal
 from fusewright.report import Site, source_of
 
 
-def run(graph: Graph, families: Sequence[Family], settings: Settings, observer: Observer) -> dict[Node, Site]:
-    facts = GraphFacts(graph)
+def run(
+    graph: Graph, facts: GraphFacts, families: Sequence[Family], settings: Settings, observer: Observer
+) -> dict[Node, Site]:
     policy: Policy = Always() if settings.policy == "always" else Estimated(settings.codegen)
     with facts.examples.planning():
         settled = settle(families, facts)  # a family that is skipped too, or another would get its nodes

@@ -13,6 +13,7 @@ from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
 from fusewright.passes.attention import many_queries
 from fusewright.passes.attention.many_queries import FAMILY, SETTLED, Form, LongAttention, Plan
 from fusewright.passes.attention.rewiring import Rewirer
+from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.rewriting.rewrite import undone_on_error
 from fusewright.passes.sites.family import Phase
@@ -21,12 +22,12 @@ from fusewright.policy.many_queries import Planner
 from fusewright.report import Site, source_of
 
 
-def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> dict[Node, Site]:
-    calls = list(filter(many_queries.is_open, graph.nodes)) if FAMILY in settings.families else []
+def run(graph: Graph, facts: GraphFacts, phase: Phase, settings: Settings, observer: Observer) -> dict[Node, Site]:
+    calls = list(filter(many_queries.is_open, facts.calls(kinds.ATTENTIONS))) if FAMILY in settings.families else []
     if not calls:
         return {}
     codegen = "none" if RUNS_OP_BY_OP.get() else "inductor"
-    facts, planner = GraphFacts(graph), Planner(settings.policy == "always", codegen)
+    planner = Planner(settings.policy == "always", codegen)
     with facts.examples.planning():
         found = list(many_queries.recognise(facts))
         plans = {own: guarded(FAMILY, own.root, planner.plan, own) for own in found if isinstance(own, LongAttention)}

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from fusewright.driver import arithmetic, attention, collectives
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import Settings
+from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.rewriting import exported
 from fusewright.passes.sites.family import Phase
 from fusewright.report import Site
@@ -22,8 +23,10 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
     in_order = list(graph.nodes)
     with _collector_paused(), exported.checks_set_aside(graph), exported.names_kept(graph):
         sites = collectives.run(graph, settings, observer) if phase is Phase.SPLIT else {}
-        sites |= attention.run(graph, phase, settings, observer)
-        sites |= arithmetic.run(graph, settings.recognised_in(phase), settings, observer)
+        facts = GraphFacts(graph)
+        long = attention.run(graph, facts, phase, settings, observer)
+        facts = GraphFacts(graph) if any(site.outcome == "fused" for site in long.values()) else facts
+        sites |= long | arithmetic.run(graph, facts, settings.recognised_in(phase), settings, observer)
     return {root: sites[root] for root in in_order if root in sites}
 
 

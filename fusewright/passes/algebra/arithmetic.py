@@ -21,6 +21,7 @@ Monomial = frozenset[tuple[Any, float]]  # atoms and their powers
 Polynomial = dict[Monomial, float]
 
 ONE: Monomial = frozenset()
+SUMS = {aten.add, aten.sub, aten.rsub, aten.addcmul, private_torch.fma}
 _MAX_DEPTH, _MAX_TERMS = 12, 64
 _MAX_GAIN = 2.0**40
 _STAYS_ON_ITS_DEVICE = kinds.COPIES | kinds.EXPANDS | {prims.convert_element_type}

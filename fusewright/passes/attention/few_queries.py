@@ -22,6 +22,8 @@ from fusewright.passes.attention.readings import Reading, Traced, is_cast, trace
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value, aten, broadcast, dtype, op_of, shape, source
+from fusewright.passes.matmul.linear_layers import MOST_ROWS
+from fusewright.passes.matmul.products import PRODUCTS
 from fusewright.passes.merging.views import CannotFollowError, Permute, viewed
 from fusewright.passes.rewriting.region import DeclinedError
 from fusewright.passes.sites.family import Family, Precedence
@@ -66,11 +68,16 @@ class Attention(Match):
 
 def recognise(facts: GraphFacts, rotations: Sequence[Match]) -> Iterator[Match | NearMiss]:
     rotated = {node for rotation in rotations for node in rotation.claims(facts)}
-    ends = (node for node in facts.nodes if op_of(node) in kinds.ATTENTIONS | {aten.mm, aten.bmm, aten.sum})
+    ends = [node for node in facts.calls(kinds.ATTENTIONS | PRODUCTS) if not _has_many_rows(node)]
     return filter(None, (guarded(Attention.family, node, _at, node, rotated, facts) for node in ends))
 
 
 FAMILY = Family(Attention.family, recognise, Precedence.ATTENTION, builds_on=("rope",))
+
+
+def _has_many_rows(node: Node) -> bool:
+    """Such a matmul is a layer, or has keys that all its rows share, which cuBLAS reads once already."""
+    return op_of(node) is aten.mm and hint(shape(node)[0]) > MOST_ROWS
 
 
 def _at(node: Node, rotated: Collection[Node], facts: GraphFacts) -> Attention | NearMiss | None:

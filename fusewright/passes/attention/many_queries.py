@@ -121,7 +121,8 @@ class LongAttention:
 
 def recognise(facts: GraphFacts) -> Iterator[LongAttention | NearMiss]:
     proofs: dict[Hashable, Mask] = {}
-    return filter(None, (guarded(FAMILY, node, _at, node, facts, proofs) for node in facts.nodes if is_open(node)))
+    calls = filter(is_open, facts.calls(_BACK_ENDS))
+    return filter(None, (guarded(FAMILY, node, _at, node, facts, proofs) for node in calls))
 
 
 def is_open(node: Node) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import collections
+import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fusewright.passes.graph import kinds, memo
 from fusewright.passes.graph.examples import Examples
-from fusewright.passes.graph.values import Expr, aten, example, op_of, prims
+from fusewright.passes.graph.values import Expr, aten, op_of, prims
 from fusewright.passes.graph.weights import weights_among
 from fusewright.passes.graph.writes import Writes
 
@@ -22,16 +24,22 @@ class GraphFacts:
         self.nodes: list[Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.examples = Examples(self.nodes)
-        self._sizes = {node: size for node in self.nodes if isinstance(size := example(node), torch.SymInt)}
+        self._sizes = {node: size for node in self.nodes if type(size := node.meta.get("val")) is torch.SymInt}
+        self._by_op = collections.defaultdict[Any, list[Node]](list)
+        for node in self.nodes:
+            self._by_op[op_of(node)].append(node)
         self._canonical: dict[Node, Node] = {}
         with memo.remembering():
-            self.writes, self.weights = Writes(self.position), weights_among(self.nodes)
-            seen: dict[Hashable, Node] = {}
-            for node in self.nodes:
-                if node.op == "call_function" and kinds.mutates(node):
-                    seen = {}
-                elif self._equals_its_repeats(node):
-                    self._canonical[node] = seen.setdefault(self._call_key(node), node)
+            self.writes = Writes(self.position)
+            self._find_repeats()
+
+    @functools.cached_property
+    def weights(self) -> set[Node]:
+        return weights_among(self.nodes)
+
+    def calls(self, ops: Iterable[Any]) -> list[Node]:
+        """The nodes of these ops, in the graph's order."""
+        return sorted([node for op in ops for node in self._by_op.get(op, ())], key=self.position.__getitem__)
 
     def canonical(self, node: Node) -> Node:
         """The first node that computes the same value. Inference graphs repeat their views and casts."""
@@ -49,8 +57,19 @@ class GraphFacts:
             return tuple([self.key(item) for item in value])
         return value.node.expr if isinstance(value, torch.SymInt) else repr(value)
 
+    def _find_repeats(self) -> None:
+        """Most nodes are the only one of their op on their first argument, and need no closer look."""
+        firsts: dict[Hashable, Node] = {}
+        seen: dict[Hashable, Node] = {}
+        for node in (node for node in self.nodes if node.op == "call_function"):
+            if self.writes.is_one(node):
+                firsts, seen = {}, {}
+            elif (first := firsts.setdefault((id(node.target), self.key(node.args[:1])), node)) is not node:
+                for own in filter(self._equals_its_repeats, (first, node)):
+                    self._canonical[own] = self._canonical.get(own) or seen.setdefault(self._call_key(own), own)
+
     def _equals_its_repeats(self, node: Node) -> bool:
-        is_pure = node.op == "call_function" and (kinds.is_fusible(node) or op_of(node) in _OTHER_PURE_OPS)
+        is_pure = kinds.is_fusible(node) or op_of(node) in _OTHER_PURE_OPS
         return is_pure and (kinds.is_view(node) or not self.writes.touch(node))
 
     def _call_key(self, value: Node | Expr) -> Hashable:

@@ -14,6 +14,7 @@ class Writes:
     def __init__(self, position: Mapping[Node, int]) -> None:
         in_place = [node for node in position if node.op == "call_function" and kinds.mutates(node)]
         self._position, self._all = position, [position[node] for node in in_place]
+        self.is_one = set(in_place).__contains__
         self._by_storage: dict[Node | None, list[int]] = {}
         for node in in_place:
             for storage in aliases.written_by(node):

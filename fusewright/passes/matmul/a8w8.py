@@ -84,7 +84,7 @@ class Int8Matmul(Match):
 
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
-    matmuls = [node for node in facts.nodes if node.target is aten._int_mm.default]
+    matmuls = [node for node in facts.calls([aten._int_mm]) if node.target is aten._int_mm.default]
     return list(filter(None, (guarded(Int8Matmul.family, node, _longest, node, facts) for node in matmuls)))
 
 

@@ -20,7 +20,7 @@ from fusewright.passes.algebra.arithmetic import Term, is_float, terms
 from fusewright.passes.graph import kinds, lifetimes
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Value, aten, call, dtype, narrow, op_of, reshape, shape, source
-from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, available_at, is_parameter, linear_at
+from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, available_at, is_parameter, linears
 from fusewright.passes.rewriting.region import DeclinedError
 from fusewright.passes.sites.match import Draft, Match, NearMiss, Output, guarded
 
@@ -83,9 +83,11 @@ class Up(Match):
 
 def recognise(facts: GraphFacts) -> Iterator[Match | NearMiss]:
     siblings = collections.defaultdict(list)
-    layers = {node: own for node in facts.nodes if (own := linear_at(node)) and _may_be_an_adapters(own)}
+    layers = {own.matmul: own for own in linears(facts) if own.matmul.target is aten.mm.default}
     for up in layers.values():
         if (down := layers.get(_unviewed(up.x))) is None or hint(shape(up.x)[-1]) > _MOST_RANK:
+            continue
+        if not _may_be_an_adapters(up) or not _may_be_an_adapters(down):
             continue
         if _uses(down.matmul) == [up.matmul]:  # in training, the backward pass reads it too
             siblings[facts.canonical(down.x), facts.writes.count_before(down.matmul)].append(down)
@@ -96,8 +98,7 @@ def recognise(facts: GraphFacts) -> Iterator[Match | NearMiss]:
 
 
 def _may_be_an_adapters(layer: Linear) -> bool:
-    is_bare = layer.matmul.target is aten.mm.default and is_parameter(layer.weight) and layer.has_fixed_sizes
-    return is_bare and hint(shape(layer.x)[0]) > MOST_ROWS
+    return is_parameter(layer.weight) and layer.has_fixed_sizes and hint(shape(layer.x)[0]) > MOST_ROWS
 
 
 def _sum_of(up: Linear) -> Up | None:

@@ -14,7 +14,7 @@ from fusewright.passes.algebra.activations import Activation, FunctionsOf, ident
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import dtype, shape
-from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linear_at
+from fusewright.passes.matmul.linear_layers import MOST_ROWS, Linear, linears
 from fusewright.passes.rewriting.fusion import planned
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -48,7 +48,7 @@ class LinearGelu(Match):
 
 
 def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
-    layers = (layer for layer in map(linear_at, facts.nodes) if layer and layer.bias and layer.stage is stages.Linear)
+    layers = (layer for layer in linears(facts) if layer.bias and layer.stage is stages.Linear)
     return list(filter(None, (guarded(LinearGelu.family, own.matmul, _after, own, facts) for own in layers)))
 
 

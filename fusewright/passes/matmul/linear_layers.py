@@ -29,7 +29,7 @@ from fusewright.passes.graph.values import (
     shape,
     source,
 )
-from fusewright.passes.matmul.products import Product, product_at
+from fusewright.passes.matmul.products import PRODUCTS, Product, product_at
 from fusewright.passes.rewriting.region import DeclinedError
 
 MOST_ROWS = 128  # with more, a matmul is bound by arithmetic, and a launch of ours saves nothing
@@ -59,6 +59,11 @@ class Linear:
         return stages.Linear if is_narrow else stages.WideLinear
 
 
+def linears(facts: GraphFacts) -> list[Linear]:
+    return list(filter(None, map(linear_at, facts.calls({aten.addmm, *PRODUCTS}))))
+
+
+@memo.per_node
 def linear_at(matmul: Node) -> Linear | None:
     if matmul.target is aten.addmm.default and all(factor == 1 for factor in matmul.kwargs.values()):
         bias, x, weight = cast(tuple[Node, Node, Node], matmul.args)

@@ -12,6 +12,8 @@ from fusewright.passes.algebra.arithmetic import is_float
 from fusewright.passes.graph import memo
 from fusewright.passes.graph.values import argument, aten, dtype, op_of, shape, source
 
+PRODUCTS = {aten.mm, aten.bmm, aten.sum}
+
 
 class Product(NamedTuple):
     node: Node

@@ -24,7 +24,7 @@ from fusewright.passes.matmul.linear_layers import (
     check_has_no_length,
     columns_of,
     is_parameter,
-    linear_at,
+    linears,
 )
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -77,11 +77,7 @@ class Projections(Match):
 
 def recognise(facts: GraphFacts, glus: Sequence[Glu], gelus: Sequence[LinearGelu]) -> list[Match | NearMiss]:
     with_a_gelu = {gelu.linear.matmul for gelu in gelus}
-    layers = [
-        layer
-        for node in facts.nodes
-        if (layer := linear_at(node)) and layer.matmul not in with_a_gelu and 0 < hint(shape(node)[0]) <= MOST_ROWS
-    ]
+    layers = [own for own in linears(facts) if own.matmul not in with_a_gelu and 0 < hint(shape(own.x)[0]) <= MOST_ROWS]
     by_result = {layer.result: layer for layer in layers}
     attempts = (guarded(Projections.family, glu.root, _gated, glu, by_result, facts) for glu in glus)
     found = list(filter(None, attempts)) if by_result else []

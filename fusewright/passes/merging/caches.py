@@ -50,7 +50,7 @@ class _Write(NamedTuple):
 class Writes:
     def __init__(self, facts: GraphFacts) -> None:
         self._facts = facts
-        self._all = {node: write for node in facts.nodes if (write := _write_at(node, facts))}
+        self._all = {node: write for node in facts.calls([aten.index_put]) if (write := _write_at(node, facts))}
         self._alike = collections.defaultdict[Hashable, list[_Write]](list)
         for write in self._all.values():
             self._alike[self._key(write)].append(write)

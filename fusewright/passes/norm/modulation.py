@@ -93,7 +93,7 @@ def recognise(facts: GraphFacts, rotations: Sequence[Match]) -> Iterator[Match |
     """Yields the adaptive norms, the longest reading first, and then the plain ones."""
     plain: list[Normed] = []
     rotated = {node for rotation in rotations for node in rotation.claims(facts)}  # `norm * cos` is not worth reading
-    ends = (node for node in facts.nodes if op_of(node) in MAY_END_A_STATISTIC)
+    ends = facts.calls(MAY_END_A_STATISTIC)
     anchors = list(filter(None, (guarded(Normed.family, node, anchor_at, node, facts) for node in ends)))
     for anchor in anchors:  # which grows by the views of each norm
         fits = (

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusewright.common.sizes import count, same_shape
 from fusewright.ops.stages.gate import Gate
-from fusewright.passes.algebra.arithmetic import Term, computed, is_float, stored, terms
+from fusewright.passes.algebra.arithmetic import SUMS, Term, computed, is_float, stored, terms
 from fusewright.passes.algebra.gathers import ungathered
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
@@ -46,7 +46,7 @@ class Residual(Match):
 
 
 def recognise(facts: GraphFacts) -> Iterator[Match | NearMiss]:
-    sums = (node for node in facts.nodes if len(terms(node) or ()) == 2)
+    sums = (node for node in facts.calls(SUMS) if len(terms(node) or ()) == 2)
     for node in sums:
         found = guarded(Residual.family, node, _gated, node, facts)
         yield from [found] if isinstance(found, NearMiss) else found

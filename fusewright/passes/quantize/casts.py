@@ -10,7 +10,7 @@ from torch.fx import Node
 from fusewright.ops.stages.float8 import Float8
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import dtype, example, is_tensor, op_of, source
+from fusewright.passes.graph.values import dtype, example, is_tensor, source
 from fusewright.passes.quantize import float8, int8
 from fusewright.passes.quantize.quantizers import Quantized
 from fusewright.passes.rewriting.region import DeclinedError
@@ -28,7 +28,7 @@ def recognise(facts: GraphFacts) -> list[Match | NearMiss]:
     found: list[Match | NearMiss] = []
     firsts: dict[Hashable, Quantized] = {}
     replaced: set[Node] = set()  # of the quantisers that share a statistic, the first supplies it
-    for node in filter(_is_cast_to_a_format, facts.nodes):
+    for node in filter(_is_cast_to_a_format, facts.calls(kinds.CASTS)):
         match = guarded(Quantized.family, node, _reading, node, facts)
         if not isinstance(match, Quantized):
             found += [match] if match and facts.canonical(node) is node else []
@@ -49,7 +49,7 @@ FAMILY = Family(Quantized.family, recognise, Precedence.QUANTISATION)
 
 
 def _is_cast_to_a_format(node: Node) -> bool:
-    is_cast = op_of(node) in kinds.CASTS and is_tensor(node) and dtype(node) in _READERS
+    is_cast = is_tensor(node) and dtype(node) in _READERS
     return is_cast and example(node).device == example(source(node)).device
 
 

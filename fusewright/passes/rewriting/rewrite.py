@@ -98,7 +98,7 @@ class _Editor:
         self.replaced: dict[Value, Node] = {}
         self._emitted: dict[Hashable, Node] = {}  # so that layers share an assembled table
         self._queries = collections.defaultdict[Node, list[Node]](list)  # for a node's size
-        for query in (node for node in facts.nodes if op_of(node) is aten.sym_size):
+        for query in facts.calls([aten.sym_size]):
             self._queries[source(query)].append(query)
         self._wide = {node: None for node in facts.nodes if len(node.all_input_nodes) > _MANY_INPUTS}
         self._at: Node
@@ -109,7 +109,7 @@ class _Editor:
         for query in sorted(query for node in region.inside for query in self._queries.pop(node, ())):
             self._answer(query)
         self._at, self._tags = fusion.at, {} if fusion.draft.saved is None else _NEVER_SAVED
-        outputs = private_torch.pytree.tree_map_only(torch.Tensor, _empty_like, like)
+        outputs = type(like)(map(_empty_like, like)) if isinstance(like, (list, tuple)) else _empty_like(like)
         fusion.call.kwargs["provider"] = provider
         small = count(shape(region.roots[-1])) // _TABLE_SHARE
         operands = [self._own_table(operand, small) or operand for operand in fusion.call.args]
