@@ -20,7 +20,7 @@ KINDS = ("matmul", "attention", "glue")
 KIND_PATTERNS = (
     ("glue", r"^triton_(?!tem)"),
     ("attention", r"flash|fmha|sdpa|attention|dot_do_o|convert_dq"),
-    ("matmul", r"gemm|gemv|matmul|nvjet|cublas|cutlass|splitk|^triton_tem"),
+    ("matmul", r"gemm|gemv|matmul|experts|nvjet|cublas|cutlass|splitk|^triton_tem"),
 )
 
 Trace = dict[str, list[float]]  # a kernel's name to the microseconds of each of its launches

@@ -42,7 +42,8 @@ def run(
         observer.chose(facts, alone, choice)
 
     sites = {miss.root: _declined(miss) for miss in (*settled.misses, *declined) if miss.family in settings.families}
-    sites |= {match.root: _site(match, verdict) for match, verdict in choice.verdicts().items()}
+    verdicts = choice.verdicts().items()
+    sites |= {match.root: _site(match, verdict) for match, verdict in verdicts if match.family in settings.families}
     if choice.taken:
         for verdict in choice.taken:
             fused_ops.register(verdict.fusion.op)

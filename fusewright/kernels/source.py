@@ -105,9 +105,9 @@ def _digest(text: str) -> str:
 @functools.cache
 def _scope() -> dict[str, Any]:
     """The globals of every written function."""
-    from fusewright.kernels.triton import addressing, exact, functions
+    from fusewright.kernels.triton import addressing, exact, functions, routing
 
-    return vars(addressing) | vars(exact) | vars(functions) | {"__name__": __name__}
+    return vars(addressing) | vars(exact) | vars(functions) | vars(routing) | {"__name__": __name__}
 
 
 @functools.cache

@@ -196,6 +196,37 @@ class Product(Term):
     is_wide: bool = False  # whether x stays in float32, whatever the weight's dtype
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
+class RoutedProduct(Term):
+    """`weight[chosen, columns] @ x`, for each token and each of its choices."""
+
+    x: Tensor | Term
+    weight: Tensor
+    chosen: Tensor
+    columns: range
+    may_be_absent: bool
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class OfExpert(Term):
+    """`table[chosen]`"""
+
+    table: Tensor
+    chosen: Tensor
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class OverChoices(Term):
+    summand: Term  # it has a value for each choice, and so is no argument of this one
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Resized(Term):
+    """It has another number of lanes than its arguments."""
+
+    width: int
+
+
 class Scores(NamedTuple):
     """How attention turns products into weights. The fields are those of its stage."""
 

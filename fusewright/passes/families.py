@@ -6,6 +6,7 @@ from fusewright.common.entry_points import EntryPoints
 from fusewright.ops.definition.definition import DEFINITIONS
 from fusewright.passes.attention import few_queries
 from fusewright.passes.collectives import all_to_all, dual_all_reduce
+from fusewright.passes.experts import mixtures
 from fusewright.passes.glu import gated_products
 from fusewright.passes.gradients import backward
 from fusewright.passes.matmul import a8w8, linear_gelu, projections
@@ -15,9 +16,9 @@ from fusewright.passes.rope import rotations
 from fusewright.passes.rules import Rule
 from fusewright.passes.sites.family import Family
 
-_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, casts, linear_gelu, projections, few_queries
+_HOMES = rotations, gated_products, modulation, residual_gate, a8w8, casts, linear_gelu, projections
 
-ARITHMETIC: list[Family] = [home.FAMILY for home in _HOMES]
+ARITHMETIC: list[Family] = [home.FAMILY for home in (*_HOMES, few_queries, mixtures)]
 GRADIENTS = backward.FAMILY  # its sites count in the families of their forward chains
 COLLECTIVES = {"dual_all_reduce": dual_all_reduce.recognise, "all_to_all": all_to_all.recognise}
 RULES = EntryPoints("rule", lambda: {*built_in(), *DEFINITIONS}, Rule)

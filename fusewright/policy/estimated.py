@@ -11,9 +11,9 @@ from fusewright.kernels.targets import target_of
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
 from fusewright.ops.stages.linear import Adapter, Matmul
-from fusewright.ops.stages.stage import ATTENTION
+from fusewright.ops.stages.stage import ATTENTION, EXPERTS, ROUTER
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy import adapters, attention, gradients, matmuls, memory_bound
+from fusewright.policy import adapters, attention, experts, gradients, matmuls, memory_bound
 from fusewright.policy.costs import NEIGHBOURS, Saving
 from fusewright.policy.interface import Gain, Refusal
 
@@ -55,6 +55,8 @@ def _model_of(call: Call, around: Surroundings) -> ModuleType:
         return adapters
     if any(isinstance(stage, Matmul) for stage in call.chain.stages):
         return matmuls
+    if call.chain.skeleton in (EXPERTS, ROUTER):
+        return experts
     if around.is_a_gradient:
         return gradients
     return attention if call.chain.skeleton == ATTENTION else memory_bound

@@ -19,27 +19,27 @@ from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
 from fusewright.policy.interface import Gain, Refusal, provided_at_most
 
-_FEW_ROWS_ALONE, _FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
+_FEW_ROWS_ALONE, FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
 
-_UNMEASURED = "the kernel has not been timed against the vendor's matmul on this GPU"
+UNMEASURED = "the kernel has not been timed against the vendor's matmul on this GPU"
 
 
 def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
     x, weights = _operands(call)
     are_floats, is_wide = weights[0].is_floating_point(), any(isinstance(own, WideLinear) for own in call.chain.stages)
     may_be_transposed = are_floats and not is_wide
-    if not all(_has_whole_vectors(own) or (may_be_transposed and _has_whole_vectors(own.T)) for own in weights):
+    if not all(has_whole_vectors(own) or (may_be_transposed and has_whole_vectors(own.T)) for own in weights):
         return Refusal(UNALIGNED)
-    if isinstance(x, Tensor) and not _has_whole_vectors(x):
+    if isinstance(x, Tensor) and not has_whole_vectors(x):
         return Refusal(UNALIGNED)
     if not has_rival_timings(call.device) or not (are_floats or call.op.is_named):
-        return Refusal(_UNMEASURED)
+        return Refusal(UNMEASURED)
     if not are_floats:
         return Gain(saving(call, around).microseconds)
     if weights[0].element_size() != 2:
         return Refusal("in float32 the vendor's matmul is faster")
-    if not isinstance(x, Tensor) and not (same(x.shape[0], 1) and all(map(_has_whole_vectors, weights))):
+    if not isinstance(x, Tensor) and not (same(x.shape[0], 1) and all(map(has_whole_vectors, weights))):
         return Refusal("the norm would need a launch of its own, and Inductor's is as fast")
     return _with_few_rows(x.shape[0], weights, saving(call, around).microseconds, around)
 
@@ -47,9 +47,9 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
 def _with_few_rows(rows: Size, weights: Sequence[Tensor], gain: float, around: Surroundings) -> Gain | Refusal:
     """Every site of a dynamic graph has the same guard, so that more rows cost one compilation and not several."""
     are_small = sum(count(weight.shape) for weight in weights) * 2 <= _SMALL_BYTES
-    most = _FEW_ROWS_ALONE if len(weights) == 1 else _FEW_ROWS_IF_SMALL if are_small else _FEW_ROWS
+    most = _FEW_ROWS_ALONE if len(weights) == 1 else _FEW_ROWS_IF_SMALL if are_small else FEW_ROWS
     is_dynamic = hint(rows) <= most and may_be_within(rows, most + 1, None)
-    return provided_at_most(rows, _FEW_ROWS if is_dynamic else most, "rows", gain, may_guard=not around.is_a_prompt)
+    return provided_at_most(rows, FEW_ROWS if is_dynamic else most, "rows", gain, may_guard=not around.is_a_prompt)
 
 
 def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
@@ -82,6 +82,6 @@ def _operands(call: Call) -> tuple[Any, list[Tensor]]:
     return call.chain.described.get(layers[0].x) or layers[0].x, [layer.weight for layer in layers]
 
 
-def _has_whole_vectors(matrix: Tensor) -> bool:
+def has_whole_vectors(matrix: Tensor) -> bool:
     steps = matrix.shape[-1], matrix.stride(0), matrix.storage_offset()
     return hint(matrix.stride(-1)) == 1 and all(hint(n) * matrix.element_size() % VECTOR_BYTES == 0 for n in steps)

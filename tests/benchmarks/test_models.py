@@ -83,12 +83,16 @@ def run(tmp_path):
     return run
 
 
+def is_a_larger_batch(name):
+    return name.startswith("experts") and int(name.rpartition("-")[2]) > 4
+
+
 def needs_its_package(name):
     if CASES[name].package:
         pytest.importorskip(CASES[name].package)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in IN_FLOAT8])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in IN_FLOAT8 and not is_a_larger_batch(name)])
 def test_a_tiny_case_is_timed_and_is_close_to_float32(name, local_workers):
     needs_its_package(name)
 

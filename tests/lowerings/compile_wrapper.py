@@ -31,7 +31,7 @@ from benchmarks.options import Options
 from benchmarks.workloads.models import diffusion
 from benchmarks.workloads.serving import SERVING
 from fusewright.lowerings.providers.triton import TritonProvider, plan
-from tests import decoders, interpreter
+from tests import decoders, interpreter, mixtures
 from tests.passes.common import adaln, cat, interleave, pairs, rms_norm, rope, turn
 from tests.passes.merging import neighbours
 from tests.passes.quantize.spellings import in_float8
@@ -266,6 +266,24 @@ def decode(dynamic):
     calls = codes[-1].partition("def call(")[2].partition("return (")[0]
     assert not re.search(r"empty_strided_cpu\(\(\w+, 2, (s\d+|70), 32\)", calls), "a cache is copied"
     return re.findall(r"^ +(cpp_fused|extern_kernels|fusewright_\w+)", calls, re.MULTILINE)
+
+
+@torch.no_grad()
+def mixture_layer(dynamic):
+    """Checks a layer and its residual sum in both spellings, and returns the calls of each wrapper."""
+    interpret_with(Interpreted)
+    found = []
+    for spelling in ("batched_mm", "grouped_mm"):
+        layer = mixtures.layer("qwen3_moe", spelling, torch.float32, "cpu")
+        compiled = torch.compile(layer, backend=fusewright.backend(policy="always", provider="triton"))
+        x, later = (torch.randn(tokens, 1, mixtures.WIDTH) for tokens in ((3, 20) if dynamic else (1, 1)))
+        torch._dynamo.maybe_mark_dynamic(x, [0] * dynamic)
+        out, (code,) = run_and_get_code(compiled, x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_matches((out, compiled(later)), (layer(x), layer(later)))
+        calls = code.partition("def call(")[2].partition("return (")[0]
+        found.append(re.findall(r"^ +(?:\w+ = )?(cpp_fused|extern_kernels|torch\.ops|fusewright_[a-z]+)", calls, re.M))
+    return found
 
 
 if __name__ == "__main__":

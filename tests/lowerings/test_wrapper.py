@@ -84,3 +84,10 @@ def test_small_diffusion_models_give_eagers_values():
 @pytest.mark.slow
 def test_float8_needs_no_kernel_of_inductors():
     assert python(SCRIPT, "float8_layer", "dynamic", **WITHOUT_A_GPU) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shapes", sampled(["static", "dynamic"], "static"))
+def test_a_mixture_is_four_launches_for_one_token_and_five_for_more(shapes):
+    expected = [f"fusewright_{name}" for name in ("matmul", "router", "experts", "experts", "rows")]
+    assert python(SCRIPT, "mixture_layer", shapes, **WITHOUT_A_GPU) == [expected[: 4 + (shapes == "dynamic")]] * 2

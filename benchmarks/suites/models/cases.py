@@ -16,6 +16,7 @@ from benchmarks.workloads.models.decoding import decode_step
 from benchmarks.workloads.models.float8 import block_in_float8, gelu_to_float8
 from benchmarks.workloads.models.generating import generation
 from benchmarks.workloads.models.lora import block_with_lora, linear_with_lora
+from benchmarks.workloads.models.mixtures import MIXTURES, mixture_layer
 from benchmarks.workloads.models.training import block_with_backward, prefill, training_step
 
 TUNED = ("tuned", "tuned-fusewright")
@@ -54,6 +55,16 @@ def _beside_liger(decoder: Decoder, effort: int, **how: Any) -> Case:
     return Case(partial(training_step, decoder=decoder, **how), effort, DeviceTime, ("liger",))
 
 
+def _moe_step(batch: int, spelling: str) -> Case:
+    return _decode(partial(qwen3_moe, experts_implementation=f"{spelling}_mm"), batch, 256, effort=9)
+
+
+def _moe_layer(name: str, batch: int) -> Case:
+    """In the spelling that is faster under stock."""
+    spelling = "batched_mm" if batch == 1 else "grouped_mm"
+    return Case(partial(mixture_layer, mixture=MIXTURES[name], batch=batch, spelling=spelling), 2, ReplayTime)
+
+
 _generation = partial(generation, decoder=qwen3_600m)
 _shallow_training = partial(training_step, decoder=qwen3_600m, layers=8)
 
@@ -62,8 +73,10 @@ CASES: dict[str, Case] = {
     "decode-qwen3-0.6b-16": _decode(qwen3_600m, 16, 2048, effort=28),
     "decode-llama-1b-1": _decode(llama_1b, 1, 2048, effort=16),
     "decode-qwen3-8b-1": _decode(qwen3_8b, 1, 2048, effort=36),
-    "decode-qwen3-moe-1": _decode(partial(qwen3_moe, experts_implementation="batched_mm"), 1, 256, effort=9),
-    "decode-qwen3-moe-16": _decode(partial(qwen3_moe, experts_implementation="grouped_mm"), 16, 256, effort=9),
+    "decode-qwen3-moe-1": _moe_step(1, "batched"),
+    "decode-qwen3-moe-1-grouped": _moe_step(1, "grouped"),
+    "decode-qwen3-moe-16": _moe_step(16, "grouped"),
+    "decode-qwen3-moe-16-batched": _moe_step(16, "batched"),
     "decode-qwen2.5-0.5b-1": _decode(decoders.qwen2_500m, 1, 2048, effort=24),
     "decode-gemma3-1b-1": _decode(decoders.gemma3_1b, 1, 2048, effort=40),
     "decode-olmo2-1b-8": _decode(decoders.olmo2_1b, 8, 1024, effort=16),
@@ -74,6 +87,7 @@ CASES: dict[str, Case] = {
     "decode-llama-1b-256-full": _decode(llama_1b, 256, 512, effort=16, is_full=True),
     "decode-olmo2-1b-16-full": _decode(decoders.olmo2_1b, 16, 2048, effort=16, is_full=True),
     "decode-gpt2-256-full": _decode(decoders.gpt2, 256, 512, effort=10, is_full=True),
+    **{f"experts-{name}-{batch}": _moe_layer(name, batch) for name in MIXTURES for batch in (1, 4, 16, 64, 512)},
     "seq2seq-whisper-small": Case(seq2seq.whisper_small, 15, ReplayTime),
     "seq2seq-t5-base": Case(seq2seq.t5_base, 15, ReplayTime),
     "generate-1": Case(partial(_generation, batch=1, prompt=128), 28, TokenTime),
@@ -88,10 +102,8 @@ CASES: dict[str, Case] = {
     "train-qwen3-0.6b-autocast": Case(partial(_shallow_training, autocast=True), 24, DeviceTime),
     "prefill-llama-1b-padded": Case(partial(prefill, decoder=llama_1b), 14, DeviceTime),
     **{f"train-{name}-block": Case(partial(block_with_backward, builder=BLOCKS[name]), 20) for name in ("flux", "wan")},
-    **{
-        f"diffusion-{build.__name__}": Case(build, 12, extra_contenders=("always",))
-        for build in (diffusion.flux, diffusion.sd3, diffusion.cosmos, diffusion.cogvideox, diffusion.wan)
-    },
+    **{f"diffusion-{build.__name__}": Case(build, 12, extra_contenders=("always",)) for build in diffusion.FITTED},
+    **{f"held-out-{build.__name__.replace('_', '-')}": Case(build, 12) for build in diffusion.HELD_OUT},
     **{
         f"lora-{name}": Case(partial(block_with_lora, builder=BLOCKS[name]), 6, package="peft")
         for name in ("flux", "qwen-image", "wan")

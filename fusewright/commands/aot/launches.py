@@ -8,22 +8,17 @@ from typing import Any
 
 import torch
 
+from fusewright.commands.aot import unnamed
 from fusewright.commands.samples import Typical, by_table
-from fusewright.kernels import float8, targets, tuning
+from fusewright.kernels import targets, tuning
 from fusewright.kernels.launch import Launch
 from fusewright.kernels.source import entry_point
 from fusewright.kernels.tuning.names import MATMULS
 from fusewright.lowerings.providers.triton import plan
 from fusewright.lowerings.providers.writes import writes_of
-from fusewright.ops.chains.chain import Chain
 from fusewright.ops.chains.naming import named
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.float8 import Float8, Recipe, RowLargest
-from fusewright.ops.stages.pointwise import Pointwise
-from fusewright.ops.stages.rotate_runs import RotateRuns
 from fusewright.ops.stages.stage import ROWS
-from fusewright.ops.stages.store import Store
-from fusewright.ops.stages.sums import ColumnSum, RowSum
 
 _PREFILL_ROWS, _DECODE_ROWS = 8192, 16
 _META = torch.device("meta")
@@ -58,7 +53,10 @@ def _plans(table: str, everything: bool) -> Iterator[Planned]:
     for place, sample in enumerate(samples):
         yield from _planned(sample, _row_counts(table) if everything or place == 0 else [hardest])
     yield from _at_any_width(samples[-1].call(hardest))
-    yield from (own for chain in (*_backward(), *_in_float8()) for own in _unnamed(chain, table))
+    for chain in unnamed.for_table(table):
+        op, arguments = named(chain, torch.is_tensor)
+        call = op.bind(**arguments)
+        yield from (_of(call, launch) for launch in plan(call, call.chain.empty_outputs()))
     for columns, depth in _shapes(table):
         yield from _planned(samples[0], _row_counts(table, (columns, depth)), columns=columns, depth=depth)
 
@@ -76,34 +74,6 @@ def _at_any_width(call: Call) -> Iterator[Planned]:
     if chain.skeleton == ROWS and any(stage.reduces for stage in chain.stages):
         writes = writes_of(chain, chain.empty_outputs(), reads_them=False)
         yield _of(call, dataclasses.replace(Rows(writes, chain.tuning_table).sweeping(), label=call.op.name))
-
-
-def _unnamed(chain: Chain, table: str) -> Iterator[Planned]:
-    if chain.tuning_table == table:
-        op, arguments = named(chain, torch.is_tensor)
-        call = op.bind(**arguments)
-        yield from (_of(call, launch) for launch in plan(call, call.chain.empty_outputs()))
-
-
-def _in_float8() -> Iterator[Chain]:
-    """torchao's recipe in each of the target's formats: alone, and after a GELU."""
-    x = torch.empty(_PREFILL_ROWS, 12288, dtype=torch.bfloat16, device=_META)
-    for dtype in (own for own in float8.FORMATS if float8.has_format(targets.target_of(_META), own)):
-        for rows in (x[:, :3072], Pointwise("gelu_tanh", (x,))):
-            largest = torch.finfo(dtype).max
-            steps = ("cast", None, x.dtype), ("mul", 1 / largest, x.dtype), ("cast", None, torch.float32)
-            scale = Recipe(RowLargest(rows), steps)
-            yield Chain(Store(Float8(rows, scale, dtype, low=-largest, high=largest)), Store(scale))
-
-
-def _backward() -> Iterator[Chain]:
-    """No named op is a backward chain. These two are like those of a rotated head's norm, and of a wide row's."""
-    for shape, interleaved in (((4, 2048, 16, 128), False), ((4, 2048, 3072), True)):
-        shapes = *[shape] * 2, *[(2048, *[1] * (len(shape) - 3), 128)] * 2
-        x, gradient, cos, sin = (torch.empty(own, dtype=torch.bfloat16, device=_META) for own in shapes)
-        product = Pointwise("mul", (RotateRuns(gradient, cos, sin, interleaved), x))
-        sums = ColumnSum(product, tuple(range(len(shape) - 1)))
-        yield Chain(Store(Pointwise("mul", (x, RowSum(product)))), Store(sums))
 
 
 def _of(call: Call, launch: Launch) -> Planned:

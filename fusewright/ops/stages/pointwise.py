@@ -8,7 +8,7 @@ from fusewright.common.sizes import hint
 from fusewright.kernels.operations import OPERATIONS, ROUNDINGS
 from fusewright.kernels.terms import apply
 from fusewright.ops.stages.operands import Described, check_choice, check_operand
-from fusewright.ops.stages.stage import MATMUL, ROTARY, ROWS, Operand, Stage, flat
+from fusewright.ops.stages.stage import EXPERTS, MATMUL, ROTARY, ROUTER, ROWS, Operand, Stage, flat
 
 __all__ = ["OPERATIONS", "ROUNDINGS", "Pointwise"]
 
@@ -18,7 +18,7 @@ class Pointwise(Stage):
     """One of `OPERATIONS`, on tensors and numbers. Nested, these are any pointwise expression."""
 
     activations = ("inputs",)
-    skeletons = (ROWS, ROTARY, MATMUL)
+    skeletons = (ROWS, ROTARY, MATMUL, EXPERTS, ROUTER)
 
     operation: str
     inputs: tuple[Operand, ...]

@@ -3,7 +3,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from fusewright.ops.stages.stage import Operand, Stage
+from fusewright.ops.stages.stage import ROUTER, ROWS, Operand, Stage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -11,6 +11,7 @@ class Softmax(Stage):
     """Over the last axis, as a router takes it of its experts' logits."""
 
     reduces = True
+    skeletons = (ROWS, ROUTER)
 
     x: Operand
 

@@ -13,7 +13,8 @@ from fusewright.ops.stages.operands import Described, check_activation, check_op
 # An earlier stage, or a tensor. In a pass, a node of the graph stands in for the tensor.
 Operand: TypeAlias = Any
 
-ROWS, ROTARY, MATMUL, ATTENTION = SKELETONS = "rows", "rotary", "matmul", "attention"
+SKELETONS = "rows", "rotary", "matmul", "attention", "experts", "router"
+ROWS, ROTARY, MATMUL, ATTENTION, EXPERTS, ROUTER = SKELETONS
 
 _NUMBERS = (int, float)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewright.kernels.terms import DownRows, Term
 from fusewright.kernels.tuning.columns import MOST_SUMS
 from fusewright.ops.stages.operands import Described, check_activation
-from fusewright.ops.stages.stage import Operand, Stage
+from fusewright.ops.stages.stage import ROUTER, ROWS, Operand, Stage
 
 __all__ = ["MOST_SUMS", "ColumnSum", "RowSum"]
 
@@ -18,6 +18,7 @@ __all__ = ["MOST_SUMS", "ColumnSum", "RowSum"]
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowSum(Stage):
     reduces = True
+    skeletons = (ROWS, ROUTER)
 
     x: Operand
 

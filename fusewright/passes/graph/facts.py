@@ -37,6 +37,10 @@ class GraphFacts:
     def weights(self) -> set[Node]:
         return weights_among(self.nodes)
 
+    @property
+    def ops(self) -> Iterable[Any]:
+        return self._by_op.keys()
+
     def calls(self, ops: Iterable[Any]) -> list[Node]:
         """The nodes of these ops, in the graph's order."""
         return sorted([node for op in ops for node in self._by_op.get(op, ())], key=self.position.__getitem__)

@@ -35,6 +35,9 @@ ATTENTIONS = {aten.scaled_dot_product_attention, aten._scaled_dot_product_flash_
 ATTENTIONS |= {aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention}
 ATTENTIONS |= {aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_fused_attention_overrideable}
 
+# The second is what transformers calls where torch has no kernel for the dtype.
+_GROUPED_MATMULS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+
 _VIEWS = EXPANDS | RESHAPES | PERMUTES | SPLITS | SLICES | COMPLEX_VIEWS | {aten.alias, aten._conj}
 _COPYING_MOVES = COPIES | CASTS | JOINS | SCATTERS | SHUFFLES | {aten.copy}
 _FUSIBLE = _VIEWS | _COPYING_MOVES | REDUCTIONS | NORMS | FILLS | {aten.embedding}
@@ -68,6 +71,14 @@ def is_fusible(value: Any) -> bool:
     if op is operator.getitem:
         return is_view(value) or is_fusible(source(value))
     return is_view(value) if op is aten.view.dtype else op in _FUSIBLE or is_pointwise(value)
+
+
+def is_grouped_matmul(node: Node) -> bool:
+    return is_grouped_op(op_of(node))
+
+
+def is_grouped_op(op: Any) -> bool:
+    return getattr(op, "_qualified_op_name", None) in _GROUPED_MATMULS
 
 
 def is_size(node: Node) -> bool:
@@ -109,7 +120,7 @@ def _mutates(target: Any) -> bool:
 
 @_per_op
 def _has_effect(target: Any) -> bool:
-    if target is operator.getitem:
+    if target is operator.getitem or is_grouped_op(getattr(target, "overloadpacket", None)):
         return False
     if getattr(target, "namespace", None) not in ("aten", "prims"):
         return True

@@ -56,10 +56,12 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
         merge.in_pairs([*placed, *(draft for draft in widest.values() if moved.isdisjoint(draft.matches))])
     merge.into_caches(ends)
 
-    layers = [match.layers(draft) for match, draft in merge.alone.items()]
-    for draft in (*filter(None, layers), *(own for own in widest.values() if own.starts)):
+    for draft in filter(None, (match.layers(draft) for match, draft in merge.alone.items())):
         with _excused():
-            merge.around_layers(draft)
+            merge.with_the_norm_before(merge.with_an_epilogue(draft))
+    for draft in (own for own in widest.values() if own.starts):
+        with _excused():
+            merge.with_the_norm_before(draft)
     return [fusion for fusion in merge.offered.values() if fusion]
 
 
@@ -138,12 +140,13 @@ class _Merge:
         draft = self._if_planned(self._growth.all_the_way(draft, self._growth.anything(precisions)), draft)
         return self._with_what_follows(draft, precisions) if _is_open_ended(draft) else draft
 
-    def around_layers(self, draft: Draft) -> None:
-        """Takes in the pointwise work after a lone layer, and then the norm before the layers."""
+    def with_an_epilogue(self, draft: Draft) -> Draft:
+        """Takes in the pointwise work after a lone layer."""
+        return self._with_what_follows(draft, _precisions_of(draft), is_free=True) if len(draft.outputs) == 1 else draft
+
+    def with_the_norm_before(self, draft: Draft) -> None:
         if draft.early is None:
             self._offer(draft)
-        elif len(draft.outputs) == 1:  # or else it has its activation already
-            draft = self._with_what_follows(draft, _precisions_of(draft), is_free=True)
         if normed := prologues.with_norm(draft, self._growth):
             self._offer(normed)
 

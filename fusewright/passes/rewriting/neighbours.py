@@ -12,6 +12,7 @@ from torch.fx import Node
 from fusewright.common.sizes import count, hint, same, same_shape
 from fusewright.ops.chains.chain import in_order
 from fusewright.ops.stages.attention import MOST_TOKENS
+from fusewright.ops.stages.stage import EXPERTS
 from fusewright.passes.graph import kinds, lifetimes, memo
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Expr, aten, dtype, is_tensor, op_of, shape, source
@@ -33,6 +34,7 @@ class Surroundings:
     is_one_call: bool = False  # whether stock does it all in one call to a vendor's attention
     is_a_prompt: bool = False  # whether its rows are tokens of a dynamic length, rather than a batch of a few each
     is_a_gradient: bool = False
+    copies_weights: bool = False  # whether stock gathers the weights of each token's experts, and has no grouped matmul
     holds_a_repeat: bool = False  # whether a full-size tensor that stock never writes would stay in memory
 
 
@@ -69,6 +71,8 @@ class Neighbours:
             if _would_be_fused_onwards(fusion, root, users):
                 extra_bytes += 2 * count(shape(root)) * stored.itemsize
                 extra_launches += 1 / len(region.roots)
+        is_routed = fusion.chain.skeleton == EXPERTS
+        begun = [*fusion.draft.starts, *(endings if is_routed else ())]
         return Surroundings(
             extra_bytes=extra_bytes,
             extra_launches=extra_launches,
@@ -79,7 +83,8 @@ class Neighbours:
             holds_a_repeat=holds_a_repeat,
             is_a_gradient=fusion.draft.saved is not None,
             is_one_call=any(op_of(node) in kinds.ATTENTIONS for node in fusion.draft.starts),
-            is_a_prompt=any(map(_has_a_length, (user for node in fusion.draft.starts for user in node.users))),
+            is_a_prompt=any(map(_has_a_length, (user for node in begun for user in node.users))),
+            copies_weights=is_routed and not any(map(kinds.is_grouped_matmul, fusion.draft.starts)),
         )
 
     def _share(self, fusion: Fusion, key: Hashable) -> float:

@@ -25,6 +25,7 @@ class Precedence(enum.IntEnum):
     ATTENTION = enum.auto()  # its scores and its products are no one else's
     RULE = enum.auto()  # another package's formula may be part of a rotation, but is more telling than what it holds
     GATED_PRODUCT = enum.auto()
+    EXPERTS = enum.auto()
     NORM = enum.auto()  # its tail is `a + b * c` too
     GATED_SUM = enum.auto()
     MATMUL_EPILOGUE = enum.auto()

@@ -1,0 +1,155 @@
+"""Launch plans for the experts skeleton: one launch for each layer, and with several tokens one for the sum."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.common.errors import UnsupportedError
+from fusewright.common.sizes import Size, hint, same
+from fusewright.kernels import strides, targets, terms, tuning
+from fusewright.kernels.launch import Constant, Launch, Written, blocks, power_of_two_above
+from fusewright.kernels.plans import rows as row_plans
+from fusewright.kernels.plans.precision import precision_for
+from fusewright.kernels.source import pure_function
+from fusewright.kernels.terms import Load, OfExpert, OverChoices, RoutedProduct, Term, Write
+from fusewright.kernels.triton.experts import fusewright_experts, fusewright_experts_of_one_token
+from fusewright.kernels.tuning import experts as tiles
+from fusewright.kernels.tuning.matmul import Problem
+
+_DEEPEST, _MOST_HELD = 32768, 16  # for one token, whose loop is unrolled
+_FEWEST_PAIRS, _MOST_PAIRS = 32, 512  # that a program looks through at a time
+
+
+def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
+    for write in writes:
+        sums = terms.of_kind(OverChoices, [write.value])
+        if not sums:
+            yield from _Layer(write.value).launches(write.out)
+            continue
+        _check_is_pointwise(write.value, (Load, OverChoices), is_possible=len(sums) == 1)
+        layer = _Layer(sums[0].summand)
+        if layer.is_one_token:
+            yield from layer.launches(write.out.unsqueeze(1), write.value)
+            continue
+        each = layer.scratch(torch.bfloat16 if layer.weight.dtype == torch.bfloat16 else torch.float32)
+        yield from layer.launches(each)
+        total = functools.reduce(operator.add, map(terms.load, each.unbind(1)))
+        summed = write._replace(value=terms.substituted(write.value, {sums[0]: total}))
+        yield from row_plans.plan([summed], tuning.POINTWISE)
+
+
+def _check_is_pointwise(value: Term, kinds: tuple[type, ...], is_possible: bool = True) -> None:
+    if not is_possible or not all(term.code or type(term) in kinds for term in terms.in_order([value])):
+        raise UnsupportedError("only pointwise work can follow the experts' products")
+
+
+class _Layer:
+    """Products of one x, and the work on them for each pair."""
+
+    def __init__(self, value: Term) -> None:
+        self._value, self._products = value, terms.of_kind(RoutedProduct, [value])
+        self._operands: list[Any] = [term for term in terms.in_order([value]) if isinstance(term, Load | OfExpert)]
+        _check_is_pointwise(value, (Load, OfExpert, RoutedProduct), bool(self._products))
+        first = self._first = self._products[0]
+        self.weight, self._columns = first.weight, len(first.columns)
+        self._tokens, self._choices = first.chosen.shape[0], strides.constant(first.chosen.shape[1])
+        self._experts, _, self._depth = map(strides.constant, first.weight.shape)
+        if not all(map(self._is_alike, [*self._products, *self._operands])):
+            raise UnsupportedError("the products that meet differ in their input, their experts or their size")
+        self._is_transposed = not same(self.weight.stride(2), 1)
+        is_small = 0 < self._depth <= _DEEPEST and self._choices <= _MOST_HELD
+        self.is_one_token = same(self._tokens, 1) and is_small and not self._is_transposed
+        targets.check_matmul(self.weight.device)
+
+    def _is_alike(self, term: Term) -> bool:
+        first = self._first
+        if isinstance(term, OfExpert):
+            return term.chosen is first.chosen and hint(term.table.shape[0]) == self._experts
+        if not isinstance(term, RoutedProduct):
+            return True
+        sizes = hint(term.weight.shape[0]), len(term.columns), term.may_be_absent, term.weight.dtype
+        is_of_one_input = term.x is first.x and term.chosen is first.chosen
+        return is_of_one_input and sizes == (self._experts, self._columns, first.may_be_absent, self.weight.dtype)
+
+    def scratch(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.new_empty((self._tokens, self._choices, self._columns), dtype=dtype)
+
+    def launches(self, out: Tensor, after_the_sum: Term | None = None) -> Iterator[Launch]:
+        if isinstance(x := self._first.x, Term):
+            earlier = _Layer(x)
+            yield from earlier.launches(x := earlier.scratch(self.weight.dtype))
+        chosen, pairs = self._first.chosen, [self._tokens, self._choices]
+        arguments = {
+            "x": (x, *strides.strides_over([*pairs, self._depth], x)),
+            "chosen": (chosen, *chosen.stride()),
+            "operands": tuple(self._operand(term, [*pairs, self._columns]) for term in self._operands),
+            "out": (Written(out), *out.stride()),
+            "columns": Constant(self._columns),
+            "EXPERTS": self._experts,
+            "CHOICES": self._choices,
+            "MAY_BE_ABSENT": self._first.may_be_absent,
+            "DEPTH": self._depth,
+        }
+        yield self._of_one_token(arguments, after_the_sum) if self.is_one_token else self._by_expert(arguments)
+
+    def _of_one_token(self, arguments: dict[str, Any], after_the_sum: Term | None) -> Launch:
+        held = power_of_two_above(self._choices) if after_the_sum else 1
+        tile = tiles.for_one_token(self._problem(1), held, targets.target_of(self.weight.device).family)
+        arguments |= self._weights(self._products) | {"later": (), "AFTER_THE_SUM": None}
+        if after_the_sum:
+            loads, sums = terms.of_kind(Load, [after_the_sum]), terms.of_kind(OverChoices, [after_the_sum])
+            arguments["later"] = tuple(self._operand(load, [1, 1, self._columns]) for load in loads)
+            arguments["AFTER_THE_SUM"] = pure_function(after_the_sum, {"sums": sums, "values": loads})
+        arguments |= {"HELD": held, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
+        programs = blocks(self._choices, held) * blocks(self._columns, tile.block_size_n)
+        return Launch(fusewright_experts_of_one_token, programs, tile.num_warps, arguments)
+
+    def _by_expert(self, arguments: dict[str, Any]) -> Launch:
+        device, pairs = self.weight.device, self._tokens * self._choices
+        problem = self._problem(blocks(hint(pairs), self._experts))
+        tile = tiles.for_each_expert(problem, targets.compute_units(device), targets.target_of(device).family)
+        by_pair, in_order = hint(pairs) < self._experts, sorted(self._products, key=lambda own: own.columns.start)
+        arguments |= self._weights(in_order) | {"IS_INTERLEAVED": False}
+        if _alternate(in_order):
+            whole = range(in_order[0].columns.start, in_order[1].columns[-1] + 1)
+            arguments |= {"weights": (_matrices(dataclasses.replace(in_order[0], columns=whole)),)}
+            arguments |= {"IS_INTERLEAVED": True}
+        arguments |= {"tokens": self._tokens, "BY_PAIR": by_pair, "PRECISION": precision_for(self.weight.dtype, device)}
+        arguments |= {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
+        arguments["BLOCK_P"] = min(max(power_of_two_above(hint(pairs)), _FEWEST_PAIRS), _MOST_PAIRS)
+        slots = pairs if by_pair else self._experts + self._first.may_be_absent
+        programs = slots * blocks(self._columns, tile.block_size_n)
+        return Launch(fusewright_experts, programs, tile.num_warps, arguments, options={"num_stages": tile.num_stages})
+
+    def _problem(self, rows: int) -> Problem:
+        return Problem(rows, self._columns, self._depth, self.weight.element_size(), 4, len(self._products))
+
+    def _weights(self, products: Sequence[RoutedProduct]) -> dict[str, Any]:
+        epilogue = pure_function(self._value, {"sums": products, "values": self._operands})
+        return {"weights": tuple(map(_matrices, products)), "EPILOGUE": epilogue}
+
+    def _operand(self, term: Load | OfExpert, shape: Sequence[Size]) -> tuple[Any, ...]:
+        if isinstance(term, OfExpert):
+            return term.table, 0, 0, strides.strides_over(shape[-1:], term.table[0])[0], term.table.stride(0)
+        if term.tensor.device != self.weight.device:
+            raise UnsupportedError("an operand is on the host")
+        return term.tensor, *strides.strides_over(shape, term.tensor), 0
+
+
+def _matrices(product: RoutedProduct) -> tuple[Any, ...]:
+    weight = product.weight[:, product.columns.start : product.columns.stop : product.columns.step]
+    return weight, *weight.stride()
+
+
+def _alternate(products: Sequence[RoutedProduct]) -> bool:
+    if len(products) != 2 or products[0].weight is not products[1].weight:
+        return False
+    even, odd = (product.columns for product in products)
+    return even.step == odd.step == 2 and odd.start == even.start + 1

@@ -1,0 +1,159 @@
+"""The experts skeleton: for each pair of a token and a choice, products with the weights of the chosen expert.
+
+`x` and `out` are a pointer with strides for the token, the choice and the lane. A weight has them for the expert, the
+column and the depth, and an operand for the token, the choice, the column and the expert. `EPILOGUE` is a function of
+the weights' `sums` and the operands' `values`. The number `EXPERTS` stands for an expert that is not here.
+"""
+
+import triton
+import triton.language as tl
+
+from fusewright.kernels.triton.products import sums_of_a_tile, sums_of_one_row
+
+
+# fmt: off
+@triton.jit
+def fusewright_experts(
+    x, weights, chosen, operands, out, tokens, columns, EPILOGUE,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, DEPTH: tl.constexpr,
+    BY_PAIR: tl.constexpr, IS_INTERLEAVED: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_P: tl.constexpr,
+):
+    # fmt: on
+    """A program serves every pair of one expert for a block of columns, and reads no weights if there is none.
+
+    There is one for each expert, or `BY_PAIR` for each pair, of which only an expert's first goes on.
+    """
+    across = (columns + BLOCK_N - 1) // BLOCK_N
+    slot, block = tl.program_id(0) // across, tl.program_id(0) % across
+    column = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    expert = _expert_of(chosen, slot, True, EXPERTS, CHOICES, MAY_BE_ABSENT) if BY_PAIR else slot
+    done, total = 0, 1
+    while done < total:
+        pair, total = _pairs_of(expert, chosen, tokens, done, EXPERTS, CHOICES, MAY_BE_ABSENT, BLOCK_M, BLOCK_P)
+        valid = tl.arange(0, BLOCK_M)[:, None] < total - done
+        if BY_PAIR:
+            total = tl.where((done > 0) | (tl.min(tl.where(valid, pair, slot)) == slot), total, 0)
+        if done < total:
+            token, choice, inside = pair // CHOICES, pair % CHOICES, valid & (column < columns)
+            values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), inside)
+            inputs = x[0] + choice * x[2], x[1], x[3]
+            given = inputs, _of_expert(weights, expert), tl.where(valid, token, tokens), tokens
+            present = tl.where(expert < EXPERTS, columns, 0)
+            sums = _sums(given, block, present, DEPTH, IS_INTERLEAVED, PRECISION, BLOCK_N, BLOCK_K)
+            sums = _zero_unless(expert < EXPERTS, sums)
+            _store(out, EPILOGUE(sums, values), token, choice, column, inside)
+        done += BLOCK_M
+
+
+# fmt: off
+@triton.jit
+def fusewright_experts_of_one_token(
+    x, weights, chosen, operands, later, out, columns, EPILOGUE, AFTER_THE_SUM,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, DEPTH: tl.constexpr,
+    HELD: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    # fmt: on
+    """A program streams a few columns of one choice, or to sum over them, of all `HELD` side by side.
+
+    `AFTER_THE_SUM` is then a function of that sum and of the `later` operands.
+    """
+    across = (columns + BLOCK_N - 1) // BLOCK_N
+    first, place = tl.program_id(0) % across * BLOCK_N, tl.arange(0, HELD * BLOCK_N)
+    choice, column, token = tl.program_id(0) // across + place // BLOCK_N, first + place % BLOCK_N, 0 * first
+    valid = (choice < CHOICES) & (column < columns)
+    expert = _expert_of(chosen, choice, choice < CHOICES, EXPERTS, CHOICES, MAY_BE_ABSENT)
+    values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), valid)
+    own = first + tl.arange(0, BLOCK_N)
+    after = _load_values(later, token, token, own, token, own < columns)
+
+    read = tl.program_id(0) // across if HELD == 1 else tl.minimum(choice, CHOICES - 1)[:, None]
+    inputs, row = (x[0] + read * x[2], 0, x[3]), tl.zeros((1, 1), tl.int32)
+    present = tl.where(valid & (expert < EXPERTS), column, columns)[:, None]
+    given = inputs, _of_expert(weights, expert[:, None]), row, 1, present, columns, 0
+    sums = _zero_unless(expert < EXPERTS, sums_of_one_row(given, (), DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0))
+    result = tl.reshape(tl.where(valid, EPILOGUE(sums, values), 0.0), (HELD, BLOCK_N))
+    if AFTER_THE_SUM is None:
+        _store(out, tl.reshape(result, (BLOCK_N,)), token, choice, column, valid)
+    else:
+        _store(out, AFTER_THE_SUM((tl.sum(result, 0),), after), token, token, own, own < columns)
+
+
+@triton.jit
+def _expert_of(chosen, pair, valid, EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr):
+    expert = tl.load(chosen[0] + pair // CHOICES * chosen[1] + pair % CHOICES * chosen[2], mask=valid, other=0)
+    if not MAY_BE_ABSENT:
+        expert = tl.where(expert < 0, expert + EXPERTS, expert)
+        tl.device_assert((expert >= 0) & (expert < EXPERTS), "fusewright: index out of range")
+    return tl.where((expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
+
+
+# fmt: off
+@triton.jit
+def _pairs_of(
+    expert, chosen, tokens, done,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    # fmt: on
+    """The next of an expert's pairs after those that are `done`, as a column, and how many it has in all."""
+    wanted, found, total, start = done + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, 1), tl.int32), 0, 0
+    while start < tokens * CHOICES:
+        pair = start + tl.arange(0, BLOCK)
+        exists = pair < tokens * CHOICES
+        is_own = (exists & (_expert_of(chosen, pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT) == expert)).to(tl.int32)
+        rank = tl.where(is_own != 0, total + tl.cumsum(is_own, 0) - 1, -1)
+        found += tl.sum(tl.where(rank[None, :] == wanted, pair[None, :], 0), 1, keep_dims=True)
+        total, start = total + tl.sum(is_own, 0), start + BLOCK
+    return found, total
+
+
+# fmt: off
+@triton.jit
+def _sums(
+    given, block, columns,
+    DEPTH: tl.constexpr, IS_INTERLEAVED: tl.constexpr, PRECISION: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    # fmt: on
+    """Two weights whose columns alternate are read as one, in whole vectors."""
+    PARTS: tl.constexpr = 2 if IS_INTERLEAVED else 1
+    column = block * (PARTS * BLOCK_N) + tl.arange(0, PARTS * BLOCK_N)[:, None]
+    x, weights, token, tokens = given
+    whole = x, weights, token, tokens, column, PARTS * columns, 0
+    sums = sums_of_a_tile(whole, DEPTH, DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0, PRECISION)
+    if IS_INTERLEAVED:
+        even, odd = tl.split(tl.reshape(sums[0], (sums[0].shape[0], BLOCK_N, 2)))
+        sums = even, odd
+    return sums
+
+
+@triton.jit
+def _of_expert(weights, expert):
+    matrices, wide = (), expert.to(tl.int64)
+    for place in tl.static_range(len(weights)):
+        matrices += ((weights[place][0] + wide * weights[place][1], weights[place][2], weights[place][3]),)
+    return matrices
+
+
+@triton.jit
+def _zero_unless(condition, sums):
+    """An absent expert's weights read as zeros, but x may not be finite."""
+    kept = ()
+    for place in tl.static_range(len(sums)):
+        kept += (tl.where(condition, sums[place], 0.0),)
+    return kept
+
+
+@triton.jit
+def _load_values(operands, token, choice, column, expert, mask):
+    values = ()
+    for place in tl.static_range(len(operands)):
+        own = operands[place]
+        at = token.to(tl.int64) * own[1] + choice * own[2] + column * own[3] + expert.to(tl.int64) * own[4]
+        values += (tl.load(own[0] + at, mask=mask, other=0.0).to(tl.float32),)
+    return values
+
+
+@triton.jit
+def _store(out, result, token, choice, column, mask):
+    tl.store(out[0] + token.to(tl.int64) * out[1] + choice * out[2] + column * out[3], result, mask=mask)
