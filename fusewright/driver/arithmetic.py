@@ -16,6 +16,7 @@ from fusewright.passes.attention import counters
 from fusewright.passes.attention.few_queries import Attention
 from fusewright.passes.gradients import ordering
 from fusewright.passes.graph.facts import GraphFacts
+from fusewright.passes.merging import streams
 from fusewright.passes.merging.merge import merged
 from fusewright.passes.rewriting.fusion import Fusion, planned
 from fusewright.passes.rewriting.neighbours import Neighbours
@@ -39,6 +40,10 @@ def run(
         alone, declined = _each_alone(settled, settings.families, facts)
         offers = [*alone.values(), *merged(alone, settled, facts)]
         choice = Choice(offers, Neighbours(list(alone.values()), facts), policy, settings.provider)
+        if settings.policy != "always":  # which is asked for ops by their names
+            ours = [own.fusion for own in choice.taken if own.provider and own.provider.name == "triton"]
+            for pair in streams.without_a_rounding(ours, facts):
+                choice.exchange(pair)
         observer.chose(facts, alone, choice)
 
     sites = {miss.root: _declined(miss) for miss in (*settled.misses, *declined) if miss.family in settings.families}

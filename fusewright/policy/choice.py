@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import heapq
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -43,7 +44,8 @@ class Choice:
         for fusion in offers:
             for match in fusion.matches:
                 self._of_match[match].append(fusion)
-        self.taken: list[Verdict] = []
+        self._taken: list[Verdict] = []
+        self._exchanged: dict[Fusion, Verdict] = {}
         self._take_the_best_first()
 
     def verdicts(self) -> dict[Match, Verdict]:
@@ -53,6 +55,19 @@ class Choice:
 
     def around(self, fusion: Fusion) -> Surroundings:
         return self._neighbours.around(fusion, self._in_memory)
+
+    def exchange(self, others: Mapping[Fusion, Fusion]) -> None:
+        """Takes fusions that gain as much in place of some that were taken, if their providers can run them all."""
+        verdicts = {old: self._verdicts[old]._replace(fusion=new) for old, new in others.items()}
+        with contextlib.suppress(UnsupportedError):
+            for fusion, provider, _ in verdicts.values():
+                assert provider
+                provider.prepare(fusion.example_call)
+            self._exchanged |= verdicts
+
+    @property
+    def taken(self) -> list[Verdict]:
+        return [self._exchanged.get(verdict.fusion, verdict) for verdict in self._taken]
 
     def _take_the_best_first(self) -> None:
         queue: list[tuple[Any, int, Verdict]] = []
@@ -93,7 +108,7 @@ class Choice:
         return self._covered.isdisjoint(fusion.covers) and not is_crossed
 
     def _take(self, verdict: Verdict) -> None:
-        self.taken.append(verdict)
+        self._taken.append(verdict)
         self._covered |= verdict.fusion.covers
         self._moved.update(verdict.fusion.delayed)
         self._early.update(_early_roots(verdict.fusion))
