@@ -1,6 +1,8 @@
-"""The end of a tensor-parallel MoE layer, whose routed and shared outputs go through one all-reduce.
+"""A tensor-parallel layer of routed and shared experts, from the attention's output projection on.
 
 torchrun --standalone --nproc-per-node 2 examples/moe_tail.py
+
+It has two all-reduces. Each becomes one kernel with the residual sum and the norm that follow it.
 """
 
 import os
@@ -12,47 +14,71 @@ from torch.nn import functional
 
 import fusewright
 
-HIDDEN, LATENT, INNER, EXPERTS, ACTIVE = 128, 64, 32, 4, 2
+HIDDEN, LATENT, EXPERTS, ACTIVE = 128, 64, 8, 2
+HEAD, INNER = 32, 32  # a rank's share of the attention's channels, and of each expert's inner ones
 
 
-class MoeTail(nn.Module):
+class RoutedExperts(nn.Module):
+    """Each token goes through `ACTIVE` gated MLPs, whose weights are stacked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.randn(EXPERTS, 2 * INNER, LATENT) * LATENT**-0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, LATENT, INNER) * INNER**-0.5)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        experts, rows = chosen.flatten(), x.repeat_interleave(ACTIVE, dim=0)
+        gate, up = torch.bmm(self.gate_up[experts], rows.unsqueeze(-1)).squeeze(-1).chunk(2, dim=-1)
+        outputs = torch.bmm(self.down[experts], (functional.silu(gate) * up).unsqueeze(-1)).squeeze(-1)
+        return (outputs * weights.reshape(-1, 1)).view(-1, ACTIVE, LATENT).sum(dim=1)
+
+
+class SharedExpert(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate, self.up = nn.Linear(HIDDEN, INNER, bias=False), nn.Linear(HIDDEN, INNER, bias=False)
+        self.down = nn.Linear(INNER, HIDDEN, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+class MoeLayer(nn.Module):
     """The routed experts work in a narrow latent space, and the shared one at full width.
 
-    A rank holds `INNER` of each expert's inner channels, so both outputs are partial sums.
+    A rank holds a share of every expert, so what it computes are partial sums.
     """
 
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)  # what every rank holds whole
+        self.norm, self.latent_norm = nn.RMSNorm(HIDDEN), nn.RMSNorm(LATENT)
         self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
         self.to_latent, self.from_latent = nn.Linear(HIDDEN, LATENT), nn.Linear(LATENT, HIDDEN)
-        self.latent_norm = nn.RMSNorm(LATENT)
         torch.manual_seed(1 + dist.get_rank())  # this rank's shards
-        self.routed_up, self.routed_down = _sharded_mlp(LATENT, EXPERTS * INNER)
-        self.shared_up, self.shared_down = _sharded_mlp(HIDDEN, INNER)
+        self.attention_out = nn.Linear(HEAD, HIDDEN, bias=False)
+        self.routed, self.shared = RoutedExperts(), SharedExpert()
 
-    def forward(self, x: Tensor) -> Tensor:
-        scores = self.router(x)
-        best = scores.topk(ACTIVE)
-        weights = torch.zeros_like(scores).scatter(-1, best.indices, best.values.softmax(-1))
-        inner = functional.silu(self.routed_up(self.to_latent(x))).unflatten(-1, (EXPERTS, -1))
-        routed = self.routed_down((inner * weights.unsqueeze(-1)).flatten(-2))
-        shared = self.shared_down(functional.silu(self.shared_up(x)))
+    def forward(self, attended: Tensor, residual: Tensor) -> Tensor:
+        projected = self.attention_out(attended)
+        dist.all_reduce(projected)
+        residual = residual + projected
+        x = self.norm(residual)
 
-        joined = torch.cat([routed, shared], dim=-1)
+        weights, chosen = self.router(x).softmax(dim=-1).topk(ACTIVE, dim=-1)
+        routed = self.routed(self.to_latent(x), chosen, weights / weights.sum(dim=-1, keepdim=True))
+        joined = torch.cat([routed, self.shared(x)], dim=-1)
         dist.all_reduce(joined)
-        routed, shared = joined.split([routed.shape[-1], shared.shape[-1]], dim=-1)
+        routed, shared = joined.split([LATENT, HIDDEN], dim=-1)
 
-        return x + self.from_latent(self.latent_norm(routed)) + shared
-
-
-def _sharded_mlp(width: int, inner: int) -> tuple[nn.Linear, nn.Linear]:
-    return nn.Linear(width, inner, bias=False), nn.Linear(inner, width, bias=False)
+        return residual + shared + self.from_latent(self.latent_norm(routed))
 
 
-def inputs(tokens: int, device: str = "cpu") -> tuple[Tensor]:
-    """The same on every rank."""
-    return (torch.randn(tokens, HIDDEN, generator=torch.Generator().manual_seed(tokens)).to(device),)
+def inputs(tokens: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    """This rank's heads of the attention's result, and the residual, which is the same on every rank."""
+    generator = torch.Generator().manual_seed(tokens)
+    heads = torch.randn(dist.get_world_size(), tokens, HEAD, generator=generator)
+    return heads[dist.get_rank()].to(device, copy=True), torch.randn(tokens, HIDDEN, generator=generator).to(device)
 
 
 @torch.no_grad()
@@ -63,10 +89,10 @@ def main() -> None:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     if device == "cuda":
         fusewright.ops.Staging()  # on every rank, before compiling
-    # The CPU has no kernel, so there the default policy would keep the site.
-    settings = {} if device == "cuda" else {"policy": "always", "only": "dual_all_reduce"}
+    # The CPU has no kernel, so there the default policy would keep the sites.
+    settings = {} if device == "cuda" else {"policy": "always"}
 
-    model = MoeTail().to(device)
+    model = MoeLayer().to(device)
     report = fusewright.explain(model, **settings)(*inputs(1, device))
     torch.testing.assert_close(report.output, model(*inputs(1, device)))
     compiled = torch.compile(model, backend=fusewright.backend(**settings), dynamic=True, fullgraph=True)

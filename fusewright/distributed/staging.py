@@ -1,10 +1,10 @@
-"""The peer-visible memory that the dual all-reduce kernel works in, and which calls it can take."""
+"""The peer-visible memory that the all-reduce kernels work in, and which calls they can take."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fusewright.common.errors import UnsupportedError
 from fusewright.distributed import peers
 from fusewright.distributed.groups import group_named, group_or_world
 from fusewright.kernels.hip.communicator import BYTE_LIMITS, FORMATS, PACK_BYTES, Communicator
+from fusewright.kernels.hip.epilogue import LINE_BYTES
 
 _MAX_TIMEOUT = 1e9  # the kernel counts nanoseconds in 64 bits
 
@@ -22,10 +23,10 @@ _BY_NAME: dict[str, Staging] = {}
 
 
 class Staging:
-    """Peer-visible memory for `dual_all_reduce` on one process group.
+    """Peer-visible memory for small all-reduces on one process group.
 
     Making one is a collective call: do it on every rank, before compiling or capturing. `capacity` is the most bytes
-    that the two inputs may have together, and `timeout` the seconds that the kernel waits for a peer. The device is
+    that a call's inputs may have together, and `timeout` the seconds that the kernel waits for a peer. The device is
     the current GPU. Where the kernel cannot run, the object is still made, and `why_not` has the reason.
     """
 
@@ -62,9 +63,13 @@ class Staging:
 
     def why_not(self, first: Tensor, second: Tensor, op: str = "sum") -> str | None:
         """Why the kernel does not apply to these inputs, or None if it does. Every rank gets the same answer."""
-        return self._why_never(first, second, op) or self._why_not_at_this_size(first, second)
+        return self._why_never((first, second), op) or self._why_not_at_this_size((first, second))
 
-    def _why_never(self, first: Tensor, second: Tensor, op: str) -> str | None:
+    def _communicator_for(self, inputs: Sequence[Tensor], op: str) -> Communicator | None:
+        return None if self._why_never(inputs, op) or self._why_not_at_this_size(inputs) else self._communicator
+
+    def _why_never(self, inputs: Sequence[Tensor], op: str) -> str | None:
+        first, second = inputs[0], inputs[-1]
         if self._communicator is None:
             return self._obstacle
         if op != "sum":
@@ -77,17 +82,18 @@ class Staging:
             return f"the inputs are on {first.device.type}, and the staging on {self._communicator.device.type}"
         return None
 
-    def _why_not_at_this_size(self, first: Tensor, second: Tensor) -> str | None:
-        sizes = first.numel() * first.element_size(), second.numel() * second.element_size()
-        total, limit = sizes[0] + sizes[1], BYTE_LIMITS[self._ranks]
+    def _why_not_at_this_size(self, inputs: Sequence[Tensor]) -> str | None:
+        sizes = [x.numel() * x.element_size() for x in inputs]
+        total, limit = sum(sizes), BYTE_LIMITS[self._ranks]
         if total > min(self.capacity, limit - 1):
             if self.capacity < limit:
                 return f"the inputs exceed the staging capacity of {self.capacity} bytes"
             return f"the inputs are not under {limit // 1024} KiB, the kernel's limit at {self._ranks} ranks"
-        if sizes[0] == 0 or sizes[1] == 0:
+        if any(size == 0 for size in sizes):
             return "an input is empty"
-        if sizes[0] % PACK_BYTES != 0 or sizes[1] % PACK_BYTES != 0:
-            return f"an input's size is not a multiple of {PACK_BYTES} bytes"
+        unit = PACK_BYTES if len(inputs) > 1 else LINE_BYTES  # one input is taken only if a norm could follow it
+        if any(size % unit != 0 for size in sizes):
+            return f"an input's size is not a multiple of {unit} bytes"
         return None
 
     def __repr__(self) -> str:

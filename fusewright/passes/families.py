@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.common.entry_points import EntryPoints
 from fusewright.ops.definition.definition import DEFINITIONS
 from fusewright.passes.attention import few_queries
-from fusewright.passes.collectives import all_to_all, dual_all_reduce
+from fusewright.passes.collectives import all_reduce, all_to_all, dual_all_reduce
 from fusewright.passes.experts import mixtures
 from fusewright.passes.glu import gated_products
 from fusewright.passes.gradients import backward
@@ -20,7 +20,11 @@ _HOMES = rotations, gated_products, modulation, residual_gate, a8w8, casts, line
 
 ARITHMETIC: list[Family] = [home.FAMILY for home in (*_HOMES, few_queries, mixtures)]
 GRADIENTS = backward.FAMILY  # its sites count in the families of their forward chains
-COLLECTIVES = {"dual_all_reduce": dual_all_reduce.recognise, "all_to_all": all_to_all.recognise}
+COLLECTIVES = {
+    "all_reduce": all_reduce.recognise,
+    "dual_all_reduce": dual_all_reduce.recognise,
+    "all_to_all": all_to_all.recognise,
+}
 RULES = EntryPoints("rule", lambda: {*built_in(), *DEFINITIONS}, Rule)
 
 

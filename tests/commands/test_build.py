@@ -142,7 +142,7 @@ def test_a_missing_compiler_is_a_skip_that_says_so(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "gfx1101 (untested, with gfx1100's settings)" in printed
     assert "skipped: needs amdclang or clang-22" in printed
-    assert "0 built, 0 failed, 3 skipped" in printed
+    assert "0 built, 0 failed, 6 skipped" in printed
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 import fusewright
-from benchmarks.stream_ranks import rank_order_sum
+from benchmarks.stream_ranks import finished, rank_order_sum
 from fusewright.distributed.peers import gathered
+from fusewright.kernels.hip.epilogue import Epilogue
 from tests.support import ALWAYS
 
 
@@ -51,6 +52,39 @@ def splits_seen():
 
 def graph_count():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def drawn_epilogue(kind, rows, width, dtype, device="cpu"):
+    """`kind` has a word for each part, as in "residual rms weight"."""
+
+    def operand(word, *shape):
+        return torch.randn(shape, device=device).to(dtype) if word in kind else None
+
+    tensors = operand("residual", rows, width), operand("weight", width), operand("bias", width)
+    dynamic_eps = torch.tensor(0.5, dtype=torch.float64, device=device) if "dynamic" in kind else None
+    width *= "rms" in kind or "layer" in kind
+    return Epilogue(*tensors, dynamic_eps, width, "layer" in kind, 1e-5, float("offset" in kind))
+
+
+# For each input of a call: its epilogue, its rows, and the bytes of a row.
+EPILOGUES = [
+    [("residual rms weight", 1, 896)],
+    [("residual layer weight bias", 3, 640)],
+    [("rms", 9, 128)],
+    [("layer offset weight dynamic", 1, 3840)],
+    [("residual", 2, 128)],
+    [("rms weight", 2, 256), ("residual layer bias", 2, 512)],
+    [("", 1, 128), ("residual rms offset weight", 2, 640)],
+    [("layer", 2, 384), ("residual", 1, 48)],
+    [("residual", 1, 16), ("", 1, 32)],
+]
+
+
+def assert_finished(outputs, total, epilogue):
+    """The sums are exact, and the norm is within a rounding."""
+    expected, exact = finished(total, epilogue), 1 + (epilogue.residual is not None)
+    assert_same_bits(outputs[:exact], expected[:exact])
+    torch.testing.assert_close(outputs[exact:], expected[exact:])
 
 
 def awkward_values(*shape, dtype, device="cpu"):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -15,13 +16,28 @@ from fusewright.distributed import peers
 from fusewright.kernels.hip import runtime
 from fusewright.kernels.hip.communicator import Communicator, buffer_bytes
 
-THREADS = 8  # one for each rank, and few enough that small inputs span several blocks
+THREADS = 24  # three lines, and few enough that small inputs span several blocks
+LAUNCHER = 'extern "C" const char* launch(unsigned blocks, void* call) { return fusewright::run<%s>(blocks, call); }'
+
+_BUILDING = threading.Lock()
 
 
 @functools.cache
 def _built(source):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["c++", "-x", "c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-", "-o", f"{folder}/kernel.so"]
+        command = [
+            "c++",
+            "-x",
+            "c++",
+            "-std=c++17",
+            "-O1",
+            "-shared",
+            "-fPIC",
+            "-pthread",
+            "-",
+            "-o",
+            f"{folder}/kernel.so",
+        ]
         subprocess.run(command, input=source, text=True, check=True)
         launch = ctypes.CDLL(f"{folder}/kernel.so").launch
     launch.restype = ctypes.c_char_p
@@ -34,12 +50,16 @@ class HostCommunicator(Communicator):
     def __init__(self, buffers, rank, capacity, timeout):
         super().__init__(buffers, rank, capacity, timeout, THREADS)
 
-    def _load(self, constants):
-        return _built(runtime.source_of("dual_all_reduce", constants, Path(__file__).with_name("host_platform.hip")))
+    def _load(self, name, constants):
+        """Only the text, since a test launches few of the kernels."""
+        source = runtime.source_of(name, constants, Path(__file__).with_name("host_platform.hip"))
+        return source + LAUNCHER % runtime.entry_of(name)
 
-    def _launch(self, kernel, blocks):
+    def _launch(self, source, blocks, argument):
         self.launches += 1
-        if failure := kernel(blocks, ctypes.byref(self._call)):
+        with _BUILDING:
+            kernel = _built(source)
+        if failure := kernel(blocks, ctypes.byref(argument)):
             raise RuntimeError(failure.decode())
 
 

@@ -158,7 +158,7 @@ def test_ranks_that_differ_locally_meet_in_the_kernel_in_source_order(ranks):
     a = a.t().contiguous().t() if odd else a
     report = fusewright.explain(function, codegen="none")(a, b, c)
 
-    assert [(site.outcome, site.provider) for site in report.sites] == [("fused", "hip")]
+    assert [(site.outcome, site.provider) for site in report.sites] == [("fused", "hip"), ("kept", None)]
     assert re.findall(r"(\w*all_reduce)\.default", report.graphs[0].after.code) == ["dual_all_reduce", "all_reduce"]
     assert_same_bits(report.output, [c * ranks, *exact_sums(a, b)][: len(report.output)])
     assert staging._communicator.launches == 1

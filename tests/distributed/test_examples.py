@@ -14,10 +14,11 @@ from tests.support import ALWAYS, assert_matches, executed_ops
 
 @on_ranks(2, 4)
 @pytest.mark.slow
-def test_the_moe_tail(ranks):
-    model = moe_tail.MoeTail().requires_grad_(False)
+def test_the_moe_layer(ranks):
+    model = moe_tail.MoeLayer().requires_grad_(False)
     report = fusewright.explain(model, **ALWAYS)(*moe_tail.inputs(1))
-    assert outcomes(report, "dual_all_reduce") == ["fused"]
+    assert outcomes(report, "all_reduce") == outcomes(report, "dual_all_reduce") == ["fused"]
+    assert "rsqrt" not in report.graphs[0].after.code
     assert_matches(report.output, model(*moe_tail.inputs(1)))
 
     compiled, before = torch.compile(model, backend=fusewright.backend(**ALWAYS), dynamic=True), graph_count()
@@ -25,7 +26,7 @@ def test_the_moe_tail(ranks):
         assert_matches(compiled(*moe_tail.inputs(tokens)), model(*moe_tail.inputs(tokens)))
     with executed_ops() as executed:
         compiled(*moe_tail.inputs(9))
-    assert executed["dual_all_reduce"] == 1
+    assert executed["all_reduce"] == 2
     assert graph_count() == before + 1
 
 

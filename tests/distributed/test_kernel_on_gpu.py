@@ -6,13 +6,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor.utils import run_and_get_code
+from torch.distributed import _functional_collectives as functional
 
 import fusewright
 from benchmarks import stream_ranks
 from examples import moe_tail
 from fusewright import ops
 from fusewright.kernels.hip.communicator import BYTE_LIMITS, FORMATS, PACK_BYTES, THREADS
-from tests.distributed.common import assert_same_bits, awkward_values, exact_sums, outcomes
+from fusewright.kernels.hip.epilogue import Epilogue
+from tests.distributed.common import (
+    EPILOGUES,
+    assert_finished,
+    assert_same_bits,
+    awkward_values,
+    drawn_epilogue,
+    exact_sums,
+    outcomes,
+)
 from tests.distributed.world import World, on_ranks
 from tests.support import assert_matches
 
@@ -31,7 +41,7 @@ def test_ten_thousand_replayed_sums_are_exact_with_one_rank_late(ranks, streams,
     lengths = [n * per_pack for pair in packs for n in pair]
     inputs = torch.empty(streams, sum(lengths), dtype=dtype, device="cuda")
     by_rank = [row.split(lengths) for row in inputs]
-    peers = stream_ranks.communicators(streams, BYTE_LIMITS[streams])
+    peers = stream_ranks.communicators(streams, BYTE_LIMITS[streams], dtype=dtype, kernels=["dual_all_reduce"])
     torch.cuda._sleep(1)  # loads that kernel
 
     def step(call, rank):
@@ -46,6 +56,63 @@ def test_ten_thousand_replayed_sums_are_exact_with_one_rank_late(ranks, streams,
         graph.replay()
         assert_same_bits(torch.cat(outputs).view_as(inputs), stream_ranks.rank_order_sum(drawn).expand_as(inputs))
         assert_same_bits(inputs, drawn)
+
+
+@on_ranks(1, gpu=True)
+def test_ten_thousand_replays_of_sum_residual_and_norm_are_right_with_one_rank_late(ranks):
+    streams, width, dtype, batch = 8, 7168, torch.bfloat16, 500
+    x, epilogue = (
+        torch.empty(streams, 1, width, dtype=dtype, device="cuda"),
+        drawn_epilogue("residual rms weight", 1, width, dtype, "cuda"),
+    )
+    peers = stream_ranks.communicators(streams, BYTE_LIMITS[streams])
+    torch.cuda._sleep(1)
+
+    def step(call, rank):
+        if rank == 1:
+            torch.cuda._sleep(DELAY_CYCLES)
+        return peers[rank].reduce_and_finish([x[rank]], [epilogue])[0]
+
+    graph, (results,) = stream_ranks.capture(step, streams, 1)
+    flat, seen = [output for own in results for output in own], x.new_empty(batch, streams * 3, width)
+    for _ in range(10_000 // batch):
+        drawn = torch.randn(batch, *x.shape, dtype=dtype, device="cuda")
+        for inputs, outputs in zip(drawn, seen, strict=True):
+            x.copy_(inputs)
+            graph.replay()
+            torch.cat(flat, out=outputs)
+        by_rank = seen.view(batch, streams, 3, 1, width)
+        assert torch.equal(by_rank, by_rank[:, :1].expand_as(by_rank))
+        assert_finished(by_rank[:, 0].unbind(1), stream_ranks.rank_order_sum(drawn.transpose(0, 1)), epilogue)
+
+
+@on_ranks(1, gpu=True)
+@pytest.mark.parametrize(("streams", "dtype"), [(2, torch.float32), (4, torch.float16), (8, torch.bfloat16)], ids=str)
+def test_every_epilogue_is_right_beside_a_late_rank_that_has_none(ranks, streams, dtype):
+    wide = [[("residual layer weight bias", 3, 14336)], [("rms weight", 1, 7168), ("residual rms weight", 2, 14336)]]
+    calls, peers = [], stream_ranks.communicators(streams, BYTE_LIMITS[streams], dtype=dtype)
+    for kinds in [*EPILOGUES, *wide, [("rms weight", 1, 40960)], [("layer", 300, 128)]]:
+        sizes = [(kind, rows, row_bytes // dtype.itemsize) for kind, rows, row_bytes in kinds]
+        inputs = [torch.empty(streams, rows, width, dtype=dtype, device="cuda") for _, rows, width in sizes]
+        calls.append((inputs, [drawn_epilogue(*own, dtype, "cuda") for own in sizes]))
+    torch.cuda._sleep(1)
+
+    def step(call, rank):
+        inputs, epilogues = [x[rank] for x in calls[call][0]], calls[call][1]
+        if rank != 1:
+            return peers[rank].reduce_and_finish(inputs, epilogues)
+        torch.cuda._sleep(DELAY_CYCLES)
+        return [[total] for total in peers[rank].reduce(*inputs)]
+
+    graph, results = stream_ranks.capture(step, streams, len(calls))
+    for _ in range(5):
+        for x in (x for inputs, _ in calls for x in inputs):
+            x.normal_(mean=1)
+        graph.replay()
+        for (inputs, epilogues), by_rank in zip(calls, results, strict=True):
+            for x, epilogue, *outputs in zip(inputs, epilogues, *by_rank, strict=True):
+                assert_finished(outputs[0], stream_ranks.rank_order_sum(x), epilogue)
+                assert all(all(map(torch.equal, own, outputs[0])) for own in outputs)
 
 
 @functools.cache
@@ -79,12 +146,38 @@ def test_two_processes_reach_the_kernel_through_torch_compile(ranks, mode):
         assert not torch.equal(communicator.buffers[dist.get_rank()], staged)
 
 
+class Normed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.linspace(-1, 1, 7168).to("cuda", torch.bfloat16)), 0.25
+
+    def forward(self, x, residual):
+        summed = residual + functional.all_reduce(x, "sum", dist.group.WORLD)
+        x = summed.float()
+        return summed, self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)).to(summed.dtype)
+
+
+@on_ranks(2, gpu=True)
+def test_two_processes_replay_the_norms_kernel_with_dynamic_rows(ranks):
+    staging()
+    model = Normed().requires_grad_(False)
+    compiled = torch.compile(model, backend=fusewright.backend(), mode="reduce-overhead", dynamic=True)
+    _, (code,) = run_and_get_code(compiled, pair(2)[1], pair(2)[1])
+    assert "torch.ops.fusewright.all_reduce" in code
+    assert "_c10d_functional.all_reduce_" not in code
+    assert "rsqrt(" not in code
+    for tokens in (2, 2, 2, 3, 3, 3, 3):
+        x, residual = pair(tokens)[1], pair(tokens)[1]
+        epilogue = Epilogue(residual, model.weight, width=7168, eps=model.eps)
+        assert_finished([*exact_sums(x), *compiled(x, residual)], *exact_sums(x), epilogue)
+
+
 @on_ranks(2, gpu=True)
 def test_the_example_takes_the_kernel_by_default(ranks):
     staging()
-    model, inputs = moe_tail.MoeTail().cuda().requires_grad_(False), moe_tail.inputs(3, "cuda")
+    model, inputs = moe_tail.MoeLayer().cuda().requires_grad_(False), moe_tail.inputs(3, "cuda")
     report = fusewright.explain(model, codegen="none")(*inputs)
-    assert outcomes(report, "dual_all_reduce") == ["fused"]
+    assert outcomes(report, "all_reduce") == outcomes(report, "dual_all_reduce") == ["fused"]
     assert_matches(report.output, model(*inputs))
 
 

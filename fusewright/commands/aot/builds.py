@@ -45,11 +45,11 @@ def _tiles(target: Target, table: str, everything: bool) -> Iterator[Build]:
 def _all_reduces(target: Target, everything: bool) -> Iterator[Build]:
     target.check_dual_all_reduce()
     for ranks in communicator.BYTE_LIMITS if everything else [max(communicator.BYTE_LIMITS)]:
-        for dtype in communicator.FORMATS:
+        for name, dtype in communicator.VARIANTS:
             constants = communicator.constants(ranks, dtype)
-            source = runtime.source_of(_ALL_REDUCE, constants)
-            compile = functools.partial(hip.build, source, communicator.NAME, target)
-            yield Build(_ALL_REDUCE, _spelled(constants), compile)
+            source = runtime.source_of(name, constants)
+            compile = functools.partial(hip.build, source, runtime.entry_of(name), target)
+            yield Build(_ALL_REDUCE, f"{name} {_spelled(constants)}", compile)
 
 
 def _spelled(constants: Mapping[str, object]) -> str:

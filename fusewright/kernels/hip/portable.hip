@@ -39,6 +39,18 @@ DEVICE void store_release(u64* flag, u64 value) {
 
 DEVICE u64 load_acquire(u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 
+// For a word that is its own flag, and stays on one GPU.
+DEVICE void store_relaxed(u32* word, u32 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
+DEVICE u32 load_relaxed(u32* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+
+// The value of the thread whose index differs in the bit `distance`, which is under 32. All threads call it together.
+DEVICE float from_neighbour(float value, u32 distance) {
+  const u32 lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0));
+  return __builtin_bit_cast(float, __builtin_amdgcn_ds_bpermute((lane ^ distance) * 4, __builtin_bit_cast(int, value)));
+}
+
+DEVICE float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
+
 // The counter runs at 100 MHz. On older chips it is slower, which only lengthens a timeout.
 DEVICE u64 nanoseconds() { return __builtin_readsteadycounter() * 10; }
 DEVICE void fail(const char*) { __builtin_trap(); }
@@ -50,7 +62,8 @@ DEVICE u16 half_from_float(float value) { return __builtin_bit_cast(u16, static_
 
 #else
 
-#define KERNEL(threads) __global__ void __launch_bounds__(threads)
+// Without the 1, the compiler saves registers by loading the ranks' parts in two trips.
+#define KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define ARGUMENT const __grid_constant__  // or indexing an array in it would copy it all to local memory
@@ -72,6 +85,19 @@ DEVICE u64 load_acquire(u64* flag) {
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
 }
+
+DEVICE void store_relaxed(u32* word, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
+}
+
+DEVICE u32 load_relaxed(u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+DEVICE float from_neighbour(float value, u32 distance) { return __shfl_xor_sync(~0u, value, distance); }
+DEVICE float inverse_root(float value) { return rsqrtf(value); }
 
 DEVICE u64 nanoseconds() {
   u64 now;
@@ -95,6 +121,15 @@ DEVICE u16 half_from_float(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_BFLOAT16
+DEVICE u32 bfloats_from_floats(float low, float high) {
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+#endif
 
 #endif
 

@@ -16,7 +16,12 @@ FOLDER = Path(__file__).parent
 def source_of(kernel: str, constants: dict[str, object], platform: Path = FOLDER / "portable.hip") -> str:
     """One kernel's text, complete in itself."""
     definitions = [f"#define {name} {value}" for name, value in constants.items()]
-    return "\n".join([*definitions, platform.read_text(), (FOLDER / f"{kernel}.hip").read_text()])
+    files = platform, FOLDER / "exchange.hip", FOLDER / f"{kernel}.hip"
+    return "\n".join([*definitions, *(file.read_text() for file in files)])
+
+
+def entry_of(kernel: str) -> str:
+    return f"fusewright::{kernel}"
 
 
 class Kernel:

@@ -20,7 +20,7 @@ def register(overload: Any) -> None:
     def lower(*args: Any) -> Any:
         if private_torch.V.aot_compilation:
             warn_that_the_package_needs(overload.overloadpacket.__name__)
-        dense = [ir.ExternKernel.require_contiguous(arg) if isinstance(arg, ir.IRNode) else arg for arg in args]
+        dense = private_torch.pytree.tree_map_only(ir.IRNode, ir.ExternKernel.require_contiguous, args)
         return private_torch.pytree.tree_map(
             ir.TensorBox.create, ir._CollectiveKernel.create_out_of_place(overload, *dense)
         )

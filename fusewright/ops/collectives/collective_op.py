@@ -14,9 +14,13 @@ def collective_op(
     name: str,
     run: Callable[..., Any],
     allocate: Callable[..., Any],
-    backward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    differentiable: Callable[..., Any] | None = None,
 ) -> Any:
-    """`run`'s signature is the schema. `backward` finds the arguments that are not tensors in `ctx.constants`."""
+    """`run`'s signature is the schema. `backward` finds the arguments that are not tensors in `ctx.constants`.
+
+    An op without a `backward` gives `differentiable`, which runs in its place when a gradient is needed.
+    """
 
     def fake(*args: Any) -> Any:
         for notify in WHEN_TRACED:
@@ -27,9 +31,8 @@ def collective_op(
         raise NotImplementedError(f"{name} has a gradient, but no forward-mode derivative")
 
     schema = torch.library.infer_schema(run, mutates_args=())
-    overload = define(
-        name, schema, run=run, fake=fake, in_torch_ops=refuse, backward=backward, setup_context=_save_constants
-    )
+    gradient: dict[str, Any] = {"backward": backward, "setup_context": _save_constants} if backward else {}
+    overload = define(name, schema, run=run, fake=fake, in_torch_ops=differentiable or refuse, **gradient)
     torch.fx.node.has_side_effect(overload)  # the other ranks need this one's part, even if it ignores the result
     return overload
 

@@ -40,10 +40,10 @@ def dual_all_reduce(
 def _run(first: Tensor, second: Tensor, dim: int | None, op: str, group_name: str, staging: str | None) -> list[Tensor]:
     _check(first, second, dim)
     kernel = staging_named(staging).kernel_for(first, second, op) if staging else None
-    return kernel() if kernel else _reference(first, second, dim, op, group_name)
+    return kernel() if kernel else through_the_group(first, second, dim, op, group_name)
 
 
-def _reference(first: Tensor, second: Tensor, dim: int | None, op: str, group_name: str) -> list[Tensor]:
+def through_the_group(first: Tensor, second: Tensor, dim: int | None, op: str, group_name: str) -> list[Tensor]:
     """Sends the very bytes that the model's own spelling does, so the sums have its bits."""
     parts, axis = ([first.flatten(), second.flatten()], 0) if dim is None else ([first, second], dim)
     joined = torch.cat(parts, axis).contiguous()

@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 
 from torch.fx import Node
 
-from fusewright.passes.graph.values import evaluate, op_of
+from fusewright.common.sizes import same_shape
+from fusewright.passes.graph import kinds
+from fusewright.passes.graph.values import aten, evaluate, example, op_of, source
 from fusewright.passes.rewriting.rewrite import PROVENANCE
 
 
@@ -21,6 +23,7 @@ class Choice:
     provider: str | None
     objection: str | None = None
     staging: str | None = None
+    leaves_tails: str | None = None  # why what follows the sums stays out of the op, if it does
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +32,10 @@ class Collective:
 
     family: ClassVar[str]
     root: Node
+
+    @property
+    def op_name(self) -> str:
+        return self.family
 
     def rewrite(self, choice: Choice) -> list[Node]:
         """Puts the op in, and returns the nodes that are left to erase."""
@@ -45,3 +52,24 @@ class Collective:
 def is_collective(node: Node, name: str | None = None) -> bool:
     """Goes by name, since a torch without torch.distributed has no such ops to compare with."""
     return getattr(node.target, "namespace", None) == "_c10d_functional" and name in (None, op_of(node).__name__)
+
+
+def repeats(node: Node) -> bool:
+    """Whether a node holds just what its `origin` does."""
+    passes_on = kinds.COPIES | kinds.RESHAPES | {aten.slice, aten.copy}
+    if op_of(node) not in passes_on and not is_collective(node, "wait_tensor"):
+        return False
+    new, old = example(node), example(origin(node))
+    return (new.dtype, new.device) == (old.dtype, old.device) and same_shape(new.shape, old.shape)
+
+
+def origin(node: Node) -> Any:
+    return node.args[1] if op_of(node) is aten.copy else source(node)
+
+
+def join_before(reduce: Node) -> Node | None:
+    """The `cat` whose result an all-reduce takes, if it takes one."""
+    node = source(reduce)
+    while repeats(node):
+        node = origin(node)
+    return node if op_of(node) is aten.cat else None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import Node
 
-from fusewright.common.sizes import Size, hint, is_data_dependent, same, same_shape
+from fusewright.common.sizes import Size, hint, is_data_dependent, same
 from fusewright.ops.collectives.dual_all_reduce import DUAL_ALL_REDUCE
-from fusewright.passes.collectives.collective import Choice, Collective, is_collective
+from fusewright.passes.collectives.collective import Choice, Collective, is_collective, join_before, origin, repeats
+from fusewright.passes.collectives.reduction import Reduction
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import argument, aten, evaluate, example, is_tensor, op_of, shape, source
@@ -20,13 +20,11 @@ from fusewright.passes.sites.match import NearMiss
 
 
 @dataclasses.dataclass(eq=False)
-class DualAllReduce(Collective):
+class DualAllReduce(Reduction):
     family = "dual_all_reduce"
 
     join: Node
     axis: int
-    op: str
-    group_name: str
     joined: list[Node]  # every node that holds the joined tensor, before or after the reduction
     pieces: dict[Node, int] = dataclasses.field(default_factory=dict)  # and which of the two sums each is
     assumed: list[tuple[Size, Size]] = dataclasses.field(default_factory=list)  # equal at least in the examples
@@ -35,19 +33,30 @@ class DualAllReduce(Collective):
     def inputs(self) -> list[Node]:
         return source(self.join)
 
+    @property
+    def op_name(self) -> str:
+        return "all_reduce" if self.tails else self.family
+
+    def totals(self) -> list[list[Node]]:
+        return [[piece for piece, own in self.pieces.items() if own == which] for which in (0, 1)]
+
     def rewrite(self, choice: Choice) -> list[Node]:
         for left, right in self.assumed:
             bool(left == right)  # adds the guard
-        sums = self._insert(DUAL_ALL_REDUCE, *self.inputs, self.axis, self.op, self.group_name, choice.staging)
+        if self.tails:
+            totals, finished = self._insert_with_tails(self.axis, choice)
+        else:
+            sums = self._insert(DUAL_ALL_REDUCE, *self.inputs, self.axis, self.op, self.group_name, choice.staging)
+            totals, finished = [self._insert(operator.getitem, sums, which) for which in (0, 1)], []
         for piece, which in self.pieces.items():
-            piece.replace_all_uses_with(result := self._insert(operator.getitem, sums, which))
+            piece.replace_all_uses_with(result := totals[which])
             for view in _views_of(result):  # their strides were the joined tensor's
                 view.meta["val"] = evaluate(view)
                 view.meta.pop("tensor_meta", None)
         readers = {user for node in self.joined for user in node.users}
         for query in sorted(reader for reader in readers if op_of(reader) is aten.sym_size):
             query.replace_all_uses_with(self._size(query))
-        return list({*self.joined, *readers, *self.pieces})
+        return list({*self.joined, *readers, *self.pieces, *finished})
 
     def _size(self, query: Node) -> Node:
         """A size of the joined tensor, from the sizes of its parts."""
@@ -58,15 +67,11 @@ class DualAllReduce(Collective):
 
 def recognise(facts: GraphFacts) -> Iterator[Collective | NearMiss]:
     for node in facts.nodes:
-        if is_collective(node, "all_reduce"):
-            join = source(node)
-            while _repeats(join):
-                join = _origin(join)
-            if op_of(join) is aten.cat:
-                try:
-                    yield _match(node, join, facts)
-                except DeclinedError as error:
-                    yield NearMiss(DualAllReduce.family, node, str(error))
+        if is_collective(node, "all_reduce") and (join := join_before(node)):
+            try:
+                yield _match(node, join, facts)
+            except DeclinedError as error:
+                yield NearMiss(DualAllReduce.family, node, str(error))
 
 
 def _match(reduce: Node, join: Node, facts: GraphFacts) -> DualAllReduce:
@@ -82,8 +87,7 @@ def _match(reduce: Node, join: Node, facts: GraphFacts) -> DualAllReduce:
         raise DeclinedError("the joined tensor has another use")
 
     axis = argument(join, 1, "dim", 0) % len(shape(join))
-    op, group_name = argument(reduce, 1, "reduce_op"), argument(reduce, 2, "group_name")
-    match = DualAllReduce(reduce, join, axis, op, group_name, before + after)
+    match = DualAllReduce(reduce, join, axis, before + after)
     # A piece that this rank ignores is no obstacle: another rank may use it, and both must decide alike.
     for user in (user for node in after for user in node.users):
         if user not in after and op_of(user) is not aten.sym_size:
@@ -95,23 +99,10 @@ def _match(reduce: Node, join: Node, facts: GraphFacts) -> DualAllReduce:
     return match
 
 
-def _repeats(node: Node) -> bool:
-    """Whether a node holds just what its input does."""
-    passes_on = kinds.COPIES | kinds.RESHAPES | {aten.slice, aten.copy}
-    if op_of(node) not in passes_on and not is_collective(node, "wait_tensor"):
-        return False
-    new, old = example(node), example(_origin(node))
-    return (new.dtype, new.device) == (old.dtype, old.device) and same_shape(new.shape, old.shape)
-
-
-def _origin(node: Node) -> Any:
-    return node.args[1] if op_of(node) is aten.copy else source(node)
-
-
 def _repetitions(node: Node) -> list[Node]:
     found = [node]
     for known in found:
-        found += [user for user in known.users if is_tensor(user) and _repeats(user) and _origin(user) is known]
+        found += [user for user in known.users if is_tensor(user) and repeats(user) and origin(user) is known]
     return found
 
 

@@ -113,7 +113,7 @@ class _Editor:
         fusion.call.kwargs["provider"] = provider
         small = count(shape(region.roots[-1])) // _TABLE_SHARE
         operands = [self._own_table(operand, small) or operand for operand in fusion.call.args]
-        if _moves_host_scalars():
+        if moves_host_scalars():
             operands = _on_device(operands, example(region.roots[-1]).device)
         with self._graph.inserting_before(self._at):
             self.replaced[fusion.call] = self._node(fusion.call, self._emit(operands), outputs)
@@ -249,7 +249,7 @@ def _operator_of(size: sympy.Expr) -> Callable[[Any, Any], Any] | None:
     return next((function for kind, function in operators.items() if isinstance(size, kind)), None)
 
 
-def _moves_host_scalars() -> bool:
+def moves_host_scalars() -> bool:
     """For CUDA graphs, Inductor moves a scalar input to the device, but only if ATen ops alone read it."""
     return bool(private_torch.inductor_config.triton.cudagraphs and private_torch.inductor_config.graph_partition)
 
