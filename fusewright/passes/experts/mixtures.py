@@ -91,7 +91,8 @@ def recognise(facts: GraphFacts, glus: Sequence[Match]) -> Iterator[Match | Near
                 yield found
             elif found:
                 misses.setdefault(last, dataclasses.replace(found, root=last))
-    feeding = {last for own in products.values() if isinstance(x := own.x.base, Node) and (last := carried.get(x))}
+    inputs = {own.x.base for own in products.values()}
+    feeding = {last for node, last in carried.items() if node in inputs}
     for node in (node for node in products if node not in covered and node not in feeding):  # once for a mixture
         yield misses.get(node) or NearMiss(Experts.family, node, "its rows are not put back in the tokens' order")
     for chosen in dict.fromkeys(own.chosen for own in products.values() if _has_few_tokens(own)):

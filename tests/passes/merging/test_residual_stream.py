@@ -36,7 +36,7 @@ def operands(dtype, count=4):
 
 def results_of_each_op(report):
     calls = (node for node in report.graphs[0].after.graph.nodes if "fusewright" in str(node.target))
-    return [len(node.meta["val"]) if isinstance(node.meta["val"], list | tuple) else 1 for node in calls]
+    return [len(node.users) for node in calls]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
