@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.common.sizes import count
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.experts.routed import Routed
+from fusewright.ops.stages.experts.routed import Routed, Shared
 from fusewright.ops.stages.experts.routing import InBestGroups, TopK
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
@@ -24,6 +24,8 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
         return Refusal("in float32 the vendor's matmul is faster")
     if not all(has_whole_vectors(own.weight[0]) or has_whole_vectors(own.weight[0].T) for own in layers):
         return Refusal(UNALIGNED)
+    if not all(has_whole_vectors(own.weight) for own in _shared(call)):
+        return Refusal(UNALIGNED)
     if around.copies_weights:
         return Gain(gain)
     return provided_at_most(layers[0].chosen.shape[0], FEW_ROWS, "tokens", gain, may_guard=not around.is_a_prompt)
@@ -35,8 +37,12 @@ def saving(call: Call, around: Surroundings) -> Saving:
     layers, described = _layers(call), call.chain.described
     elements = sum(count(described[own].shape) * count(own.weight.shape[2:]) for own in layers)
     copied = 2 * elements * layers[0].weight.element_size() if around.copies_weights else 0
-    return Saving(copied, choices * _LAUNCHES_OF_A_TOP_K + len(layers) * _LAUNCHES_OF_A_LAYER)
+    return Saving(copied, choices * _LAUNCHES_OF_A_TOP_K + len(layers) * _LAUNCHES_OF_A_LAYER + len(_shared(call)))
 
 
 def _layers(call: Call) -> list[Routed]:
     return [stage for stage in call.chain.stages if isinstance(stage, Routed)]
+
+
+def _shared(call: Call) -> list[Shared]:
+    return [stage for stage in call.chain.stages if isinstance(stage, Shared)]

@@ -8,12 +8,13 @@ import torch
 
 from fusewright.kernels import float8, targets
 from fusewright.ops.chains.chain import Chain
-from fusewright.ops.stages.experts.routed import Combined, ExpertVector, Routed
+from fusewright.ops.stages.experts.routed import Combined, ExpertVector, Routed, Shared
 from fusewright.ops.stages.experts.routing import InBestGroups, Taken, TopK
 from fusewright.ops.stages.float8 import Float8, Recipe, RowLargest
 from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.ops.stages.rotate_runs import RotateRuns
 from fusewright.ops.stages.softmax import Softmax
+from fusewright.ops.stages.stage import Operand
 from fusewright.ops.stages.store import Store
 from fusewright.ops.stages.sums import ColumnSum, RowSum
 
@@ -21,10 +22,11 @@ _META = torch.device("meta")
 
 
 def for_table(table: str) -> list[Chain]:
-    """The experts have no table, and are built with the other matmuls."""
+    """The experts have no table. For several tokens they need matrix instructions, and so go with the matmuls."""
     if table == "linear_glu":
-        return [_experts(1, is_interleaved=False), _experts(16, is_interleaved=True)]
-    return [chain for chain in (*_backward(), *_in_float8(), _router()) if chain.tuning_table == table]
+        return [_experts(16, is_interleaved=True)]
+    chains = *_backward(), *_in_float8(), _router(), _experts(1, is_interleaved=False)
+    return [chain for chain in chains if chain.tuning_table == table]
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -60,7 +62,7 @@ def _router() -> Chain:
 
 
 def _experts(tokens: int, is_interleaved: bool) -> Chain:
-    """As Qwen3's, or else transposed and interleaved as gpt-oss's, and with experts on other ranks."""
+    """One token has a shared expert. Interleaved weights are transposed too, as gpt-oss's, and some are absent."""
     x, chosen = _empty(tokens, 1, 2048), _empty(tokens, 6, dtype=torch.int64)
     up, down = _empty(64, 1536, 2048), _empty(64, 2048, 768)
     up, down = (own.mT.contiguous().mT if is_interleaved else own for own in (up, down))
@@ -69,4 +71,8 @@ def _experts(tokens: int, is_interleaved: bool) -> Chain:
     bias = ExpertVector(_empty(64, 2048), chosen, (0, 2048, 1))
     each = Pointwise("add", (Routed(inner, down, chosen, bias.columns, is_interleaved), bias))
     total = Combined(Pointwise("mul", (each, _empty(tokens, 6, 1))))
-    return Chain(Store(Pointwise("add", (total, _empty(tokens, 2048)))))
+    beside: Operand = x[:, 0]
+    if tokens == 1:
+        beside = Pointwise("mul", tuple(Shared(beside, _empty(1024, 2048)) for _ in halves))
+        beside = Shared(beside, _empty(2048, 1024))
+    return Chain(Store(Pointwise("add", (total, beside))))

@@ -18,7 +18,8 @@ from fusewright.kernels.launch import Constant, Launch, Written, blocks, power_o
 from fusewright.kernels.plans import rows as row_plans
 from fusewright.kernels.plans.precision import precision_for
 from fusewright.kernels.source import pure_function
-from fusewright.kernels.terms import Load, OfExpert, OverChoices, RoutedProduct, Term, Write
+from fusewright.kernels.targets import Family
+from fusewright.kernels.terms import Load, OfExpert, OverChoices, Product, RoutedProduct, Term, Write
 from fusewright.kernels.triton.experts import fusewright_experts, fusewright_experts_of_one_token
 from fusewright.kernels.tuning import experts as tiles
 from fusewright.kernels.tuning.matmul import Problem
@@ -33,10 +34,10 @@ def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
         if not sums:
             yield from _Layer(write.value).launches(write.out)
             continue
-        _check_is_pointwise(write.value, (Load, OverChoices), is_possible=len(sums) == 1)
-        layer = _Layer(sums[0].summand)
-        if layer.is_one_token:
-            yield from layer.launches(write.out.unsqueeze(1), write.value)
+        _check_is_pointwise(write.value, (Load, OverChoices, Product), is_possible=len(sums) == 1)
+        layer, shared = _Layer(sums[0].summand), terms.of_kind(Product, [write.value])
+        if layer.is_one_token or shared:
+            yield from layer.launches(write.out.unsqueeze(1), write.value, _Shared(shared) if shared else None)
             continue
         each = layer.scratch(torch.bfloat16 if layer.weight.dtype == torch.bfloat16 else torch.float32)
         yield from layer.launches(each)
@@ -48,6 +49,44 @@ def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
 def _check_is_pointwise(value: Term, kinds: tuple[type, ...], is_possible: bool = True) -> None:
     if not is_possible or not all(term.code or type(term) in kinds for term in terms.in_order([value])):
         raise UnsupportedError("only pointwise work can follow the experts' products")
+
+
+class _Shared:
+    """A layer of a shared expert: products of one row, and the `value` that is written of them, if any."""
+
+    def __init__(self, products: Sequence[Product], value: Term | None = None) -> None:
+        self.products, self._value = products, value
+        self.columns, self._depth = map(strides.constant, products[0].weight.shape)
+        self.x = products[0].x
+        self.out: Tensor
+        are_alike = all(own.x is self.x and own.weight.shape == products[0].weight.shape for own in products)
+        if not are_alike or not 0 < self._depth <= _DEEPEST:
+            raise UnsupportedError("the shared expert's products differ in their input or their size, or are too deep")
+
+    def earlier(self) -> _Shared:
+        """The layer that computes x, which from here on is read from where that one writes it."""
+        if not isinstance(value := self.x, Term):
+            raise UnsupportedError("the shared expert has one layer, and the routed ones two")
+        products = terms.of_kind(Product, [value])
+        _check_is_pointwise(value, (Load, Product), bool(products))
+        layer = _Shared(products, value)
+        self.x = layer.out = self.products[0].weight.new_empty((1, self._depth))
+        return layer
+
+    def arguments(self, family: Family) -> dict[str, Any]:
+        if not isinstance(self.x, Tensor):
+            raise UnsupportedError("the shared expert has more layers than the routed ones")
+        weights = tuple((own.weight, *own.weight.stride()) for own in self.products)
+        given: tuple[Any, ...] = (self.x, 0, self.x.stride(-1)), weights, Constant(self.columns)
+        constants: tuple[Any, ...] = self._depth, tiles.streamed_block(self._depth, family)
+        if self._value:
+            loads = terms.of_kind(Load, [self._value])
+            given += (
+                tuple(_in_memory(load, [1, 1, self.columns], self.x) for load in loads),
+                (Written(self.out), 0, 0, 1),
+            )
+            constants += (pure_function(self._value, {"sums": self.products, "values": loads}),)
+        return {"shared": given, "SHARED": constants}
 
 
 class _Layer:
@@ -66,7 +105,6 @@ class _Layer:
         self._is_transposed = not same(self.weight.stride(2), 1)
         is_small = 0 < self._depth <= _DEEPEST and self._choices <= _MOST_HELD
         self.is_one_token = same(self._tokens, 1) and is_small and not self._is_transposed
-        targets.check_matmul(self.weight.device)
 
     def _is_alike(self, term: Term) -> bool:
         first = self._first
@@ -81,10 +119,12 @@ class _Layer:
     def scratch(self, dtype: torch.dtype) -> Tensor:
         return self.weight.new_empty((self._tokens, self._choices, self._columns), dtype=dtype)
 
-    def launches(self, out: Tensor, after_the_sum: Term | None = None) -> Iterator[Launch]:
+    def launches(
+        self, out: Tensor, after_the_sum: Term | None = None, shared: _Shared | None = None
+    ) -> Iterator[Launch]:
         if isinstance(x := self._first.x, Term):
             earlier = _Layer(x)
-            yield from earlier.launches(x := earlier.scratch(self.weight.dtype))
+            yield from earlier.launches(x := earlier.scratch(self.weight.dtype), None, shared and shared.earlier())
         chosen, pairs = self._first.chosen, [self._tokens, self._choices]
         arguments = {
             "x": (x, *strides.strides_over([*pairs, self._depth], x)),
@@ -97,22 +137,28 @@ class _Layer:
             "MAY_BE_ABSENT": self._first.may_be_absent,
             "DEPTH": self._depth,
         }
-        yield self._of_one_token(arguments, after_the_sum) if self.is_one_token else self._by_expert(arguments)
+        if shared and not self.is_one_token:
+            raise UnsupportedError("a shared expert joins the launches of one token alone")
+        yield self._of_one_token(arguments, after_the_sum, shared) if self.is_one_token else self._by_expert(arguments)
 
-    def _of_one_token(self, arguments: dict[str, Any], after_the_sum: Term | None) -> Launch:
+    def _of_one_token(self, arguments: dict[str, Any], after_the_sum: Term | None, shared: _Shared | None) -> Launch:
         held = power_of_two_above(self._choices) if after_the_sum else 1
-        tile = tiles.for_one_token(self._problem(1), held, targets.target_of(self.weight.device).family)
+        tile = tiles.for_one_token(self._problem(1), held, family := targets.target_of(self.weight.device).family)
+        arguments |= shared.arguments(family) if shared else {"shared": (), "SHARED": ()}
         arguments |= self._weights(self._products) | {"later": (), "AFTER_THE_SUM": None}
         if after_the_sum:
             loads, sums = terms.of_kind(Load, [after_the_sum]), terms.of_kind(OverChoices, [after_the_sum])
             arguments["later"] = tuple(self._operand(load, [1, 1, self._columns]) for load in loads)
-            arguments["AFTER_THE_SUM"] = pure_function(after_the_sum, {"sums": sums, "values": loads})
+            given: dict[str, Any] = {"sums": sums, "beside": shared.products if shared else (), "values": loads}
+            arguments["AFTER_THE_SUM"] = pure_function(after_the_sum, given)
         arguments |= {"HELD": held, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
         programs = blocks(self._choices, held) * blocks(self._columns, tile.block_size_n)
+        programs += blocks(shared.columns, tile.block_size_n) if shared and not after_the_sum else 0
         return Launch(fusewright_experts_of_one_token, programs, tile.num_warps, arguments)
 
     def _by_expert(self, arguments: dict[str, Any]) -> Launch:
         device, pairs = self.weight.device, self._tokens * self._choices
+        targets.check_matmul(device)
         problem = self._problem(blocks(hint(pairs), self._experts))
         tile = tiles.for_each_expert(problem, targets.compute_units(device), targets.target_of(device).family)
         by_pair, in_order = hint(pairs) < self._experts, sorted(self._products, key=lambda own: own.columns.start)
@@ -138,9 +184,13 @@ class _Layer:
     def _operand(self, term: Load | OfExpert, shape: Sequence[Size]) -> tuple[Any, ...]:
         if isinstance(term, OfExpert):
             return term.table, 0, 0, strides.strides_over(shape[-1:], term.table[0])[0], term.table.stride(0)
-        if term.tensor.device != self.weight.device:
-            raise UnsupportedError("an operand is on the host")
-        return term.tensor, *strides.strides_over(shape, term.tensor), 0
+        return _in_memory(term, shape, self.weight)
+
+
+def _in_memory(load: Load, shape: Sequence[Size], like: Tensor) -> tuple[Any, ...]:
+    if load.tensor.device != like.device:
+        raise UnsupportedError("an operand is on the host")
+    return load.tensor, *strides.strides_over(shape, load.tensor), 0
 
 
 def _matrices(product: RoutedProduct) -> tuple[Any, ...]:

@@ -10,6 +10,9 @@ import triton.language as tl
 
 from fusewright.kernels.triton.products import sums_of_a_tile, sums_of_one_row
 
+_X, _WEIGHTS, _COLUMNS, _OPERANDS, _OUT = map(tl.constexpr, range(5))  # in `shared`; the first two are matrices
+_DEPTH, _BLOCK_K, _EPILOGUE = map(tl.constexpr, range(3))  # in `SHARED`
+
 
 # fmt: off
 @triton.jit
@@ -49,34 +52,57 @@ def fusewright_experts(
 # fmt: off
 @triton.jit
 def fusewright_experts_of_one_token(
-    x, weights, chosen, operands, later, out, columns, EPILOGUE, AFTER_THE_SUM,
+    x, weights, chosen, operands, later, out, columns, shared, EPILOGUE, AFTER_THE_SUM, SHARED,
     EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, DEPTH: tl.constexpr,
     HELD: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
     # fmt: on
     """A program streams a few columns of one choice, or to sum over them, of all `HELD` side by side.
 
-    `AFTER_THE_SUM` is then a function of that sum and of the `later` operands.
+    `AFTER_THE_SUM` is then a function of that sum, of a shared expert's product, and of the `later` operands. With no
+    sum, a shared expert's layer has programs of its own, which go first since they need not wait for a choice.
     """
-    across = (columns + BLOCK_N - 1) // BLOCK_N
-    first, place = tl.program_id(0) % across * BLOCK_N, tl.arange(0, HELD * BLOCK_N)
-    choice, column, token = tl.program_id(0) // across + place // BLOCK_N, first + place % BLOCK_N, 0 * first
-    valid = (choice < CHOICES) & (column < columns)
-    expert = _expert_of(chosen, choice, choice < CHOICES, EXPERTS, CHOICES, MAY_BE_ABSENT)
-    values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), valid)
-    own = first + tl.arange(0, BLOCK_N)
-    after = _load_values(later, token, token, own, token, own < columns)
+    program = tl.program_id(0)
+    if AFTER_THE_SUM is None and len(shared) > 0:
+        program -= (shared[_COLUMNS] + BLOCK_N - 1) // BLOCK_N
+        if program < 0:
+            _shared_layer(shared, SHARED, tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N))
+    if program >= 0:
+        across = (columns + BLOCK_N - 1) // BLOCK_N
+        first, place = program % across * BLOCK_N, tl.arange(0, HELD * BLOCK_N)
+        choice, column, token = program // across + place // BLOCK_N, first + place % BLOCK_N, 0 * first
+        valid, own = (choice < CHOICES) & (column < columns), first + tl.arange(0, BLOCK_N)
+        expert = _expert_of(chosen, choice, choice < CHOICES, EXPERTS, CHOICES, MAY_BE_ABSENT)
+        values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), valid)
+        after, beside = _load_values(later, token, token, own, token, own < columns), ()
+        if AFTER_THE_SUM is not None and len(shared) > 0:
+            beside = _shared_sums(shared, own, SHARED[_DEPTH], SHARED[_BLOCK_K])
 
-    read = tl.program_id(0) // across if HELD == 1 else tl.minimum(choice, CHOICES - 1)[:, None]
-    inputs, row = (x[0] + read * x[2], 0, x[3]), tl.zeros((1, 1), tl.int32)
-    present = tl.where(valid & (expert < EXPERTS), column, columns)[:, None]
-    given = inputs, _of_expert(weights, expert[:, None]), row, 1, present, columns, 0
-    sums = _zero_unless(expert < EXPERTS, sums_of_one_row(given, (), DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0))
-    result = tl.reshape(tl.where(valid, EPILOGUE(sums, values), 0.0), (HELD, BLOCK_N))
-    if AFTER_THE_SUM is None:
-        _store(out, tl.reshape(result, (BLOCK_N,)), token, choice, column, valid)
-    else:
-        _store(out, AFTER_THE_SUM((tl.sum(result, 0),), after), token, token, own, own < columns)
+        read = program // across if HELD == 1 else tl.minimum(choice, CHOICES - 1)[:, None]
+        inputs, row = (x[0] + read * x[2], 0, x[3]), tl.zeros((1, 1), tl.int32)
+        present = tl.where(valid & (expert < EXPERTS), column, columns)[:, None]
+        given = inputs, _of_expert(weights, expert[:, None]), row, 1, present, columns, 0
+        sums = _zero_unless(expert < EXPERTS, sums_of_one_row(given, (), DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0))
+        result = tl.reshape(tl.where(valid, EPILOGUE(sums, values), 0.0), (HELD, BLOCK_N))
+        if AFTER_THE_SUM is None:
+            _store(out, result, token, choice[None, :], column[None, :], valid[None, :])
+        else:
+            total = AFTER_THE_SUM((tl.sum(result, 0, keep_dims=True),), beside, after)
+            _store(out, total, token, token, own[None, :], own[None, :] < columns)
+
+
+@triton.jit
+def _shared_layer(shared, SHARED, column):
+    zero, inside = 0 * tl.program_id(0), column < shared[_COLUMNS]
+    values = _load_values(shared[_OPERANDS], zero, zero, column, zero, inside)
+    result = SHARED[_EPILOGUE](_shared_sums(shared, column, SHARED[_DEPTH], SHARED[_BLOCK_K]), values)
+    _store(shared[_OUT], result, zero, zero, column[None, :], inside[None, :])
+
+
+@triton.jit
+def _shared_sums(shared, column, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr):
+    given = shared[_X], shared[_WEIGHTS], tl.zeros((1, 1), tl.int32), 1, column[:, None], shared[_COLUMNS], 0
+    return sums_of_one_row(given, (), DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0)
 
 
 @triton.jit

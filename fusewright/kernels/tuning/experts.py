@@ -11,9 +11,14 @@ _LEAST_ELEMENTS = 4096  # of weights for one program
 _FEWEST_ROWS, _MOST_ROWS = 16, 64
 
 
+def streamed_block(depth: int, family: Family) -> int:
+    """Each thread loads one vector of a weight's row at a time."""
+    return min(_WARPS * family.warp_size * VECTOR, power_of_two_above(depth))
+
+
 def for_one_token(problem: Problem, choices: int, family: Family) -> MatmulTile:
     """A program streams a few columns of each of `choices` experts."""
-    block = min(_WARPS * family.warp_size * VECTOR, power_of_two_above(problem.depth))
+    block = streamed_block(problem.depth, family)
     across = power_of_two_above(_LEAST_ELEMENTS // (problem.weights * choices * problem.depth))
     return MatmulTile(1, min(across, power_of_two_above(problem.columns)), block, num_warps=_WARPS, num_stages=1)
 

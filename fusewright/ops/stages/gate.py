@@ -5,7 +5,7 @@ from typing import Any
 
 from fusewright.ops.stages.gather import Gather
 from fusewright.ops.stages.operands import Described
-from fusewright.ops.stages.stage import MATMUL, ROTARY, ROWS, Operand, Stage, Stock
+from fusewright.ops.stages.stage import EXPERTS, MATMUL, ROTARY, ROWS, Operand, Stage, Stock
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -14,7 +14,7 @@ class Gate(Stage):
 
     activations = ("residual", "branch")
     tables = ("gate",)
-    skeletons = (ROWS, ROTARY, MATMUL)
+    skeletons = (ROWS, ROTARY, MATMUL, EXPERTS)
 
     residual: Operand
     gate: Operand | None

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusewright.kernels.terms import apply
 from fusewright.ops.stages.operands import Described, check_choice
-from fusewright.ops.stages.stage import MATMUL, ROTARY, ROWS, Operand, Stage
+from fusewright.ops.stages.stage import EXPERTS, MATMUL, ROTARY, ROWS, Operand, Stage
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "relu", "relu2")
 
@@ -15,7 +15,7 @@ class Gated(Stage):
     """`activation(min(gate, gate_limit)) * (clamp(up, -up_limit, up_limit) + up_offset)`"""
 
     activations = ("gate", "up")
-    skeletons = (ROWS, ROTARY, MATMUL)
+    skeletons = (ROWS, ROTARY, MATMUL, EXPERTS)
 
     gate: Operand
     up: Operand

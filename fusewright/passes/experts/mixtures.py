@@ -23,7 +23,7 @@ from fusewright.passes.experts.pairs import Pairs, unsorting
 from fusewright.passes.experts.products import RoutedMatmul, routed_at, with_vectors
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import argument, aten, op_of, shape, source
+from fusewright.passes.graph.values import Value, argument, aten, op_of, shape, source
 from fusewright.passes.matmul.products import PRODUCTS, product_at
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -60,6 +60,9 @@ class Experts(Match):
 
     def layers(self, alone: Draft) -> Draft:
         return alone
+
+    def offers(self, alone: Draft) -> Mapping[Value, Draft]:
+        return {self.root: alone}
 
 
 class _Sum(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -14,7 +14,7 @@ from fusewright.common import failures
 from fusewright.ops.chains.chain import in_order
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, dtype, is_tensor, op_of
-from fusewright.passes.merging import caches, modulations, placement, prologues, siblings, slices
+from fusewright.passes.merging import caches, modulations, placement, prologues, shared_experts, siblings, slices
 from fusewright.passes.merging.growth import Growth, Precisions, ending_at, with_inside
 from fusewright.passes.merging.joins import edge_to
 from fusewright.passes.rewriting.fusion import Fusion, planned
@@ -56,12 +56,8 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
         merge.in_pairs([*placed, *(draft for draft in widest.values() if moved.isdisjoint(draft.matches))])
     merge.into_caches(ends)
 
-    for draft in filter(None, (match.layers(draft) for match, draft in merge.alone.items())):
-        with _excused():
-            merge.with_the_norm_before(merge.with_an_epilogue(draft))
-    for draft in (own for own in widest.values() if own.starts):
-        with _excused():
-            merge.with_the_norm_before(draft)
+    layers = list(filter(None, (match.layers(draft) for match, draft in merge.alone.items())))
+    merge.around_layers(layers, [own for own in widest.values() if own.starts])
     return [fusion for fusion in merge.offered.values() if fusion]
 
 
@@ -140,15 +136,20 @@ class _Merge:
         draft = self._if_planned(self._growth.all_the_way(draft, self._growth.anything(precisions)), draft)
         return self._with_what_follows(draft, precisions) if _is_open_ended(draft) else draft
 
-    def with_an_epilogue(self, draft: Draft) -> Draft:
-        """Takes in the pointwise work after a lone layer."""
-        return self._with_what_follows(draft, _precisions_of(draft), is_free=True) if len(draft.outputs) == 1 else draft
-
-    def with_the_norm_before(self, draft: Draft) -> None:
-        if draft.early is None:
-            self._offer(draft)
-        if normed := prologues.with_norm(draft, self._growth):
-            self._offer(normed)
+    def around_layers(self, bare: Sequence[Draft], in_a_site: Sequence[Draft]) -> None:
+        """Takes in the pointwise work after a lone layer or a mixture, and then a norm before or a shared expert."""
+        lone: dict[Any, Draft] = {_root_of(own): own for own in bare if len(own.outputs) == 1 and own.early}
+        gated: dict[Any, Draft] = {_root_of(own): own for own in in_a_site}
+        for draft in (*bare, *in_a_site):
+            with _excused():
+                if (draft.early and len(draft.outputs) == 1) or shared_experts.is_routed(draft):
+                    draft = self._with_what_follows(draft, _precisions_of(draft), is_free=True)
+                wider = (
+                    prologues.with_norm(draft, self._growth),
+                    shared_experts.with_a_shared_expert(draft, lone, gated),
+                )
+                for own in filter(None, wider):
+                    self._offer(own)
 
     def _with_what_follows(self, draft: Draft, precisions: Precisions, is_free: bool = False) -> Draft:
         if (end := placement.end_of_pointwise(root := _root_of(draft), self._owned, self._facts, is_free)) is None:

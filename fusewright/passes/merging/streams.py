@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -61,7 +62,11 @@ def _written_sum(fusion: Fusion) -> Node | None:
 def _adding_again(second: Fusion, first: Fusion, total: Node) -> Draft | None:
     producer = Draft(first.draft.outputs[:1], first.draft.shape, pinned=first.draft.pinned, exact=first.draft.exact)
     draft = with_inside(second.draft, {*first.region.inside, *second.region.inside})
-    edges = [(edge, own.reader) for own in openings(draft) if (edge := edge_to(own.operand, {total: producer}.get))]
+    edges = [
+        (edge, own.reader)
+        for own in openings(draft)
+        if (edge := edge_to(own.operand, dict[Any, Draft]({total: producer}).get))
+    ]
     return joined(draft, *edges[0], is_exact=False) if len(edges) == 1 else None
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusewright
+from fusewright.passes.graph import kinds
 from tests.mixtures import CONFIGS, WIDTH, layer
 from tests.support import DEVICE, assert_matches, randn, rewritten, sampled
 
@@ -18,6 +19,14 @@ def test_the_router_and_the_experts_are_fused(name, spelling, tokens):
     report = rewritten(layer(name, spelling, torch.float32, DEVICE), randn(tokens, 1, WIDTH), provider="triton")
     assert outcomes(report) == ["fused"] * 2
     assert set(outcomes(report, "glu")) == {"fused"}
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
+def test_for_one_token_a_shared_expert_and_the_residual_join_the_routed_ones(name):
+    report = rewritten(layer(name, "grouped_mm", torch.float32, DEVICE), randn(1, 1, WIDTH))
+    (last,) = (node for node in report.graphs[0].after.graph.nodes if "Routed" in str(node.args))
+    assert last.args[0].count("Shared") == 3
+    assert all(kinds.is_view(user) or user.op == "output" for result in last.users for user in result.users)
 
 
 def test_the_glu_is_still_a_site_where_the_experts_are_skipped():

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fusewright.common.sizes import broadcasts_to, hint
-from fusewright.kernels.terms import OfExpert, OverChoices, RoutedProduct, Term
+from fusewright.kernels.terms import OfExpert, OverChoices, Product, RoutedProduct, Term
+from fusewright.ops.stages.linear import check_weight
 from fusewright.ops.stages.operands import Described, Shaped, check_activation, listed, without_autocast
 from fusewright.ops.stages.stage import EXPERTS, Operand, Stage
 
@@ -59,6 +60,27 @@ class Routed(ExpertStage):
         if x.device != weight.device or (isinstance(x, Tensor) and x.dtype != weight.dtype):
             raise ValueError(f"x must be {weight.dtype} on {weight.device}, like the weight")
         return result
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shared(ExpertStage):
+    """`x @ weight.T`, in an expert that every token meets. Its tensors have no axis for the choices."""
+
+    raw = ("x", "weight")
+
+    x: Operand
+    weight: Operand
+
+    def compute(self, x: Tensor, weight: Tensor) -> Tensor:
+        with without_autocast(x.device.type):
+            return x.to(weight.dtype) @ weight.T
+
+    def on_device(self, x: Tensor | Term, weight: Tensor) -> Term:
+        return Product("", (), True, x=x, weight=weight)
+
+    def describe(self, x: Shaped, weight: Tensor) -> Described:
+        check_weight("weight", weight, x._replace(dtype=weight.dtype) if isinstance(x, Described) else x)
+        return Described([*x.shape[:-1], weight.shape[0]], weight.dtype, weight.device)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
