@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import stream_ranks, tables
-from benchmarks.timing import summarise, take_turns
 from fusewright import ops
 from fusewright.kernels.hip.communicator import BYTE_LIMITS, PACK_BYTES, THREADS, Communicator, slot_bytes
+from fusewright.timing.clocks import summarise, take_turns
 
 CALLS = 50  # in one graph; even, so that every replay starts in the same slot
 DTYPE = torch.bfloat16

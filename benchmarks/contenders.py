@@ -16,8 +16,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._pytree import tree_leaves
 
 import fusewright
+from benchmarks.autotuning import time_for_autotuning
 from benchmarks.options import Options
-from benchmarks.timing import time_for_autotuning
 from benchmarks.workloads import Contender, Workload
 
 _TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}

@@ -16,8 +16,8 @@ import torch
 
 from benchmarks.contenders import cache_outcomes, compiled
 from benchmarks.options import Options
-from benchmarks.timing import synchronize
 from benchmarks.workloads.denoiser import denoiser
+from fusewright.timing.clocks import synchronize
 
 
 def time_cold_and_warm(names: Sequence[str], options: Options) -> dict[str, dict[str, Any]]:

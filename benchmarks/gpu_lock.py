@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import torch._inductor.config
 
-from benchmarks.timing import synchronize
+from fusewright.timing.clocks import synchronize
 
 LOCK_FILE = Path(tempfile.gettempdir()) / "fusewright-benchmarks.lock"
 

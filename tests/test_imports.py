@@ -65,7 +65,9 @@ def imports(sources):
 
 
 SOURCES = {module_of(file): file.read_text() for file in PACKAGE.rglob("*.py")}
-LAYERS = "common extend kernels distributed ops passes lowerings policy report driver explaining commands".split()  # noqa: SIM905
+LAYERS = (  # noqa: SIM905
+    "common timing extend kernels distributed ops passes lowerings policy report driver explaining comparing commands"
+).split()
 
 
 def test_imports_have_no_circle():

@@ -8,10 +8,10 @@ import torch
 from benchmarks import tables
 from benchmarks.contenders import checked_contenders
 from benchmarks.options import Options
-from benchmarks.profiling import KINDS, profile_kernels
 from benchmarks.suites import Row, Suite
-from benchmarks.timing import summarise, time_on_host
 from benchmarks.workloads.blocks import BLOCKS
+from fusewright.timing.clocks import summarise, time_on_host
+from fusewright.timing.profiling import KINDS, profile_kernels
 
 ROUNDS = 45  # the clock of a GPU at its power limit moves a large matmul by as much as the glue saves
 

@@ -14,12 +14,12 @@ from benchmarks import tables
 from benchmarks.contenders import NAMES, checked_contenders
 from benchmarks.options import Options
 from benchmarks.suites import Row, Suite
-from benchmarks.timing import summarise, time_on_host, time_replays
 from benchmarks.workloads import Builder, Workload
 from benchmarks.workloads.chains import CHAINS, LARGE_CHAINS
 from benchmarks.workloads.matmuls import MATMULS
 from benchmarks.workloads.serving import SERVING
 from benchmarks.workloads.tensors import DTYPE, randn
+from fusewright.timing.clocks import summarise, time_on_host, time_replays
 
 ROUNDS = 25
 # A batch of calls, each on its own inputs, moves this much: many times the last-level cache.

@@ -10,10 +10,10 @@ from benchmarks.contenders import checked_contenders
 from benchmarks.first_call import time_cold_and_warm
 from benchmarks.options import Options
 from benchmarks.suites import Row, Suite
-from benchmarks.timing import summarise, time_on_host
 from benchmarks.workloads import Inputs, Workload
 from benchmarks.workloads.matmuls import int8_matmul
 from benchmarks.workloads.tensors import randn
+from fusewright.timing.clocks import summarise, time_on_host
 
 SITES, ROUNDS = 32, 300
 ROWS, WIDTH = 16, 256  # so small that the device always waits for the host

@@ -5,13 +5,14 @@ import json
 import pytest
 import torch
 
-from benchmarks import chart, cli, profiling, timing
+from benchmarks import chart, cli
 from benchmarks.contenders import check, checked_contenders
 from benchmarks.options import Options
 from benchmarks.suites.drift import training
 from benchmarks.workloads import Contender, Workload
 from benchmarks.workloads.blocks import BLOCKS
 from benchmarks.workloads.chains import CHAINS
+from fusewright.timing import clocks, profiling
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_an_unknown_name_lists_the_valid_ones(suites, patterns):
 
 
 def test_each_round_starts_with_another_contender():
-    assert "".join(timing.take_turns("abc", 3)) == "abcbcacab"
+    assert "".join(clocks.take_turns("abc", 3)) == "abcbcacab"
 
 
 def test_kernels_are_summed_by_kind():

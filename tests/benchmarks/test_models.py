@@ -16,13 +16,15 @@ from torch.autograd import DeviceType
 from torch.utils._pytree import tree_leaves
 from transformers.models.llama import modeling_llama
 
-from benchmarks import cli, gpu_lock, profiling, timing
+from benchmarks import cli, gpu_lock
 from benchmarks.contenders import relative_error
 from benchmarks.options import Options
 from benchmarks.suites.models import SUITE, cases, clocks, contestant, schedule, workers
 from benchmarks.suites.models.cases import CASES
 from benchmarks.workloads import liger
 from benchmarks.workloads.models import decoders, generating
+from fusewright.timing import clocks as timing
+from fusewright.timing import profiling
 
 SMALL, FULL_SIZE = Options("cpu", small=True), Options("meta")
 IN_FLOAT8 = [name for name, case in CASES.items() if case.package == "torchao"]

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import profiling
+from benchmarks.autotuning import flushing_buffer
 from benchmarks.options import Options
-from benchmarks.profiling import Trace
-from benchmarks.timing import Call, capture, flushing_buffer, time_on_device, time_on_host
+from fusewright.timing import profiling
+from fusewright.timing.clocks import Call, capture, time_on_device, time_on_host
+from fusewright.timing.profiling import Trace
 
 
 class Clock:

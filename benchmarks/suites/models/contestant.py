@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import profiling
+from benchmarks.autotuning import flushing_buffer
 from benchmarks.contenders import COMPILERS, benchmark_mode, relative_error
 from benchmarks.gpu_lock import alone_on_the_gpu
 from benchmarks.options import Options
 from benchmarks.suites.models.cases import CASES
 from benchmarks.suites.models.compiling import cold_compiler, compile_figures
-from benchmarks.timing import Call, flushing_buffer, summarise, time_on_host, time_replays
 from benchmarks.workloads.models import Compiler
 from benchmarks.workloads.tensors import randn
+from fusewright.timing import profiling
+from fusewright.timing.clocks import Call, summarise, time_on_host, time_replays
 
 Figures = dict[str, Any]
 

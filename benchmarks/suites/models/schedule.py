@@ -12,7 +12,7 @@ from benchmarks.suites import Row
 from benchmarks.suites.models.cases import CASES
 from benchmarks.suites.models.contestant import Figures
 from benchmarks.suites.models.workers import Pool, Worker, WorkerError
-from benchmarks.timing import take_turns
+from fusewright.timing.clocks import take_turns
 
 # Float8, or a token that rounding sends to another expert, errs by up to a few tenths. A wrong formula errs by about 1.
 TOLERANCE = 0.5

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks import tables
-from benchmarks.profiling import KINDS
 from benchmarks.suites import Row
+from fusewright.timing.profiling import KINDS
 
 CAPTION = (
     "Microseconds a step; ± is the interquartile range. Memory is what a step takes beyond its weights and inputs, "

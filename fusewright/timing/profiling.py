@@ -11,7 +11,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.timing import Call, summarise, take_turns
+from fusewright.timing.clocks import Call, summarise, take_turns
 
 CALLS_PER_TRACE = 4
 KINDS = ("matmul", "attention", "glue")
@@ -43,8 +43,8 @@ def summarise_traces(traces: Sequence[Trace]) -> dict[str, Any]:
     return {**break_down(traces), **summarise(totals)}
 
 
-def break_down(traces: Sequence[Trace]) -> dict[str, Any]:
-    """Medians over the traces for one call: by kind and by kernel."""
+def break_down(traces: Sequence[Trace], calls: int = CALLS_PER_TRACE) -> dict[str, Any]:
+    """Medians over the traces for one of the `calls` in each: by kind and by kernel."""
     names = list(dict.fromkeys(name for trace in traces for name in trace))
     if not names:
         raise RuntimeError("the profiler recorded no kernels: CUPTI is missing, or another tool holds it")
@@ -54,8 +54,8 @@ def break_down(traces: Sequence[Trace]) -> dict[str, Any]:
 
     def cost(kernels: Sequence[str]) -> dict[str, float]:
         return {
-            "us": median(sum(launches(trace, kernels)) for trace in traces) / CALLS_PER_TRACE,
-            "launches": round(median(len(launches(trace, kernels)) for trace in traces) / CALLS_PER_TRACE),
+            "us": median(sum(launches(trace, kernels)) for trace in traces) / calls,
+            "launches": round(median(len(launches(trace, kernels)) for trace in traces) / calls),
         }
 
     return {

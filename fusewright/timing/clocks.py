@@ -1,6 +1,5 @@
 """Clocks. Each takes turns between the contenders, so that drift in the machine falls on all of them alike."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +9,6 @@ import torch
 
 Call = Callable[[], Any]
 Samples = dict[str, list[float]]
-
-FLUSHED_BYTES, SLEEP_CYCLES = 2**27, 10**7
 
 
 def take_turns(names: Sequence[str], rounds: int) -> Iterator[str]:
@@ -40,7 +37,7 @@ def time_replays(batches: Mapping[str, Sequence[Call]], rounds: int, captures: i
 
 def time_on_device(call: Call, repeats: int = 1, reset: Call = lambda: None) -> list[float]:
     """Device microseconds for each of some calls. `reset` runs before each, untimed."""
-    events = _event_pairs(repeats)
+    events = event_pairs(repeats)
     reset()
     call()  # keeps the device busy while the next is launched, which hides the launch's latency
     for start, end in events:
@@ -50,31 +47,6 @@ def time_on_device(call: Call, repeats: int = 1, reset: Call = lambda: None) -> 
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in events]
-
-
-@functools.cache
-def flushing_buffer() -> torch.Tensor:
-    """If it were first asked for while a CUDA graph warms up, the graph's pool would keep its memory."""
-    return torch.empty(FLUSHED_BYTES, dtype=torch.int8, device="cuda")
-
-
-def time_for_autotuning(call: Call, **_: Any) -> float:
-    """Milliseconds for one of Inductor's candidate kernels, with a cold cache.
-
-    Inductor's own timer includes any wait for a busy host, and then picks tiles that are up to half slower. Here the
-    launches queue up behind a sleeping kernel.
-    """
-    cache = flushing_buffer()
-    events = _event_pairs(9)
-    call()
-    torch.cuda._sleep(SLEEP_CYCLES)
-    for start, end in events:
-        cache.zero_()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    return min(start.elapsed_time(end) for start, end in events)
 
 
 def time_on_host(batches: Mapping[str, Sequence[Call]], rounds: int) -> Samples:
@@ -94,10 +66,11 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def capture(calls: Sequence[Call], reset: Call = lambda: None) -> torch.cuda.CUDAGraph:
     calls[0]()  # loading a kernel is not allowed during a capture
+    reset()
     graph = torch.cuda.CUDAGraph()
-    outputs = {}  # each call keeps its own until it runs again, or all would share one buffer
+    outputs: dict[Call, Any] = {}  # each call keeps its own until it runs again, or all would share one buffer
     with torch.cuda.graph(graph):
         for call in calls:
             outputs.pop(call, None)
@@ -105,5 +78,5 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _event_pairs(count: int) -> list[list[torch.cuda.Event]]:
+def event_pairs(count: int) -> list[list[torch.cuda.Event]]:
     return [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]

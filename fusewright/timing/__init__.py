@@ -1,0 +1,1 @@
+"""The clocks and the profile that `compare` and the benchmarks share."""
