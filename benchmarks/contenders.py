@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ import fusewright
 from benchmarks.autotuning import time_for_autotuning
 from benchmarks.options import Options
 from benchmarks.workloads import Contender, Workload
+from fusewright.kernels import tuning
+from fusewright.policy import costs
 
 _TUNING = {"coordinate_descent_tuning": True, "max_autotune_pointwise": True}
 COMPILERS: dict[str, Callable[[], dict[str, Any]]] = {
@@ -27,6 +30,7 @@ COMPILERS: dict[str, Callable[[], dict[str, Any]]] = {
     "tuned-fusewright": lambda: {"backend": fusewright.backend(), "options": _TUNING},
     "fusewright": lambda: {"backend": fusewright.backend()},
     "always": lambda: {"backend": fusewright.backend(policy="always")},
+    "measured": lambda: {"backend": fusewright.backend(policy="measured")},
 }
 NAMES = ("eager", *COMPILERS, "autotune", "op", "hand", "liger", "floor")
 
@@ -52,6 +56,18 @@ def benchmark_mode() -> Iterator[None]:
         # Otherwise a pass that failed would only warn, and stock Inductor would be timed under our name.
         mock.patch.dict(os.environ, FUSEWRIGHT_STRICT="1"),
         mock.patch.object(benchmarker, "benchmark_gpu", time_for_autotuning),
+    ):
+        yield
+
+
+@contextmanager
+def as_an_unknown_card() -> Iterator[None]:
+    """With no tuning table, no bound that was fitted to this GPU, and nothing measured yet."""
+    with (
+        tempfile.TemporaryDirectory() as store,
+        mock.patch.dict(os.environ, FUSEWRIGHT_MEASUREMENTS_DIR=store),
+        mock.patch.object(tuning, "loaded_tables", list),
+        mock.patch.object(costs, "TIMED_AGAINST_RIVALS", ()),
     ):
         yield
 

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import torch._inductor.config
 
+from fusewright.policy.measuring import running
 from fusewright.timing.clocks import synchronize
 
 LOCK_FILE = Path(tempfile.gettempdir()) / "fusewright-benchmarks.lock"
@@ -76,5 +77,6 @@ def alone_on_the_gpu() -> Iterator[None]:
         patches.enter_context(
             mock.patch.object(benchmarker, "benchmark_gpu", lock.state(True)(benchmarker.benchmark_gpu))
         )
+        patches.enter_context(mock.patch.object(running, "timed", lock.state(True)(running.timed)))
         with lock.state(True):
             yield

@@ -28,18 +28,20 @@ from fusewright.passes.sites.match import Match, NearMiss
 from fusewright.policy.choice import Choice, Verdict
 from fusewright.policy.estimated import Estimated
 from fusewright.policy.interface import Always, Gain, Policy, Refusal
+from fusewright.policy.measured import Measured
 from fusewright.report import Site, source_of
 
 
 def run(
     graph: Graph, facts: GraphFacts, families: Sequence[Family], settings: Settings, observer: Observer
 ) -> dict[Node, Site]:
-    policy: Policy = Always() if settings.policy == "always" else Estimated(settings.codegen)
+    estimate = Estimated(settings.codegen)
+    policies: dict[str, Policy] = {"profitable": estimate, "measured": Measured(estimate), "always": Always()}
     with facts.examples.planning():
         settled = settle(families, facts)  # a family that is skipped too, or another would get its nodes
         alone, declined = _each_alone(settled, settings.families, facts)
         offers = [*alone.values(), *merged(alone, settled, facts)]
-        choice = Choice(offers, Neighbours(list(alone.values()), facts), policy, settings.provider)
+        choice = Choice(offers, Neighbours(list(alone.values()), facts), policies[settings.policy], settings.provider)
         if settings.policy != "always":  # which is asked for ops by their names
             ours = [own.fusion for own in choice.taken if own.provider and own.provider.name == "triton"]
             for pair in streams.without_a_rounding(ours, facts):

@@ -18,6 +18,7 @@ from fusewright.driver.observer import Observer, Recording
 from fusewright.driver.settings import Settings
 from fusewright.passes.gradients.clusters import is_tangent
 from fusewright.passes.sites.family import Phase
+from fusewright.policy.measuring.running import IS_A_TRIAL
 from fusewright.report import Site
 
 _SCOPES = hooks.Scopes()
@@ -78,6 +79,8 @@ class FusionPass(private_torch.CustomGraphPass):  # type: ignore[name-defined]
         return {hooks.POST_GRAD: self, hooks.JOINT: _JointPass(self)}
 
     def _run(self, graph: Graph, phase: Phase = Phase.SPLIT) -> list[Site]:
+        if IS_A_TRIAL.get():
+            return []
         logs.before(graph)
         recorder, rewrite = self._recorder, functools.partial(self._rewrite, phase)
         sites = recorder.record(graph, rewrite) if recorder else rewrite(graph, Observer())

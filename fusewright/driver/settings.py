@@ -37,7 +37,7 @@ class Settings:
             tuple(family for family in names() if family in only and family not in skip),
             **{name: value for name, value in given.items() if name not in ("only", "skip")},
         )
-        _check("policy", settings.policy, ("profitable", "always"))
+        _check("policy", settings.policy, ("profitable", "measured", "always"))
         _check("codegen", settings.codegen, ("inductor", "none"))
         if not isinstance(settings.equal_splits, bool):
             raise ValueError(f"equal_splits must be True or False, not {settings.equal_splits!r}")

@@ -8,7 +8,7 @@ from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.attention import MOST_TOKENS, Attention
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
-from fusewright.policy.interface import Gain, Refusal, provided_at_most
+from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 
 _LARGE_BYTES, _SHORT, _FEW_KEY_HEADS = 16 << 20, 512, 8
 
@@ -23,8 +23,12 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
         return Refusal(UNALIGNED)
     if around.is_one_call and not around.copied_bytes and (objection := _against_the_back_end(stage)):
         return Refusal(objection)
-    tokens = stage.query.shape[stage.tokens_axis]
-    return provided_at_most(tokens, MOST_TOKENS, "query tokens", saving(call, around).microseconds)
+    return provided_at_most(*few_tokens(call, around), saving(call, around).microseconds)
+
+
+def few_tokens(call: Call, around: Surroundings) -> Bound:
+    stage = _stage_of(call)
+    return Bound(stage.query.shape[stage.tokens_axis], MOST_TOKENS, "query tokens")
 
 
 def _against_the_back_end(stage: Attention) -> str | None:

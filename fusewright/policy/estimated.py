@@ -15,7 +15,7 @@ from fusewright.ops.stages.stage import ATTENTION, EXPERTS, ROUTER
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy import adapters, attention, experts, gradients, matmuls, memory_bound
 from fusewright.policy.costs import NEIGHBOURS, Saving
-from fusewright.policy.interface import Gain, Refusal
+from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 
 _CPU_TINY, _CPU_HUGE = 1 << 13, 1 << 24
 
@@ -42,6 +42,15 @@ class Estimated:
         if provider.name == "triton":
             return _model_of(call, around).as_a_kernel(call, around)
         return _unless(provider.objection(call, self.codegen), call)
+
+
+def within_reach(call: Call, around: Surroundings, microseconds: float) -> Gain | Refusal:
+    """A gain at the example's sizes. A kernel for few tokens loses at many, so a dynamic number of them is guarded."""
+    model = _model_of(call, around)
+    tokens: Bound | None = model.few_tokens(call, around) if model in (matmuls, attention, experts) else None
+    if tokens is None or isinstance(tokens[0], int):
+        return Gain(microseconds)
+    return provided_at_most(*tokens, microseconds, may_guard=model is attention or not around.is_a_prompt)
 
 
 def saving(call: Call, around: Surroundings) -> Saving | None:

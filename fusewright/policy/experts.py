@@ -8,7 +8,7 @@ from fusewright.ops.stages.experts.routed import Routed, Shared
 from fusewright.ops.stages.experts.routing import InBestGroups, TopK
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, Saving, has_rival_timings
-from fusewright.policy.interface import Gain, Refusal, provided_at_most
+from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 from fusewright.policy.matmuls import FEW_ROWS, UNMEASURED, has_whole_vectors
 
 _LAUNCHES_OF_A_TOP_K, _LAUNCHES_OF_A_LAYER = 2, 3
@@ -26,9 +26,14 @@ def as_a_kernel(call: Call, around: Surroundings) -> Gain | Refusal:
         return Refusal(UNALIGNED)
     if not all(has_whole_vectors(own.weight) for own in _shared(call)):
         return Refusal(UNALIGNED)
-    if around.copies_weights:
-        return Gain(gain)
-    return provided_at_most(layers[0].chosen.shape[0], FEW_ROWS, "tokens", gain, may_guard=not around.is_a_prompt)
+    bound = few_tokens(call, around)
+    return provided_at_most(*bound, gain, may_guard=not around.is_a_prompt) if bound else Gain(gain)
+
+
+def few_tokens(call: Call, around: Surroundings) -> Bound | None:
+    """Copying the weights is slower at any number."""
+    layers = _layers(call)
+    return Bound(layers[0].chosen.shape[0], FEW_ROWS, "tokens") if layers and not around.copies_weights else None
 
 
 def saving(call: Call, around: Surroundings) -> Saving:

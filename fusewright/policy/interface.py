@@ -21,6 +21,14 @@ class Refusal(NamedTuple):
     reason: str
 
 
+class Bound(NamedTuple):
+    """A size past which a kernel for few tokens loses."""
+
+    size: Size
+    most: int
+    what: str
+
+
 def provided_at_most(size: Size, most: int, what: str, microseconds: float, may_guard: bool = True) -> Gain | Refusal:
     """A gain that holds up to some size. Past it, a dynamic graph is compiled once more."""
     if hint(size) > most:

@@ -17,7 +17,7 @@ from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.linear import Matmul, WideLinear
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
-from fusewright.policy.interface import Gain, Refusal, provided_at_most
+from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 
 _FEW_ROWS_ALONE, FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
 _EPILOGUE_ROWS, _EPILOGUE_DEPTH = 16, 5120
@@ -50,6 +50,11 @@ def _with_few_rows(rows: Size, weights: Sequence[Tensor], gain: float, around: S
     most = _FEW_ROWS_ALONE if len(weights) == 1 else _FEW_ROWS_IF_SMALL if are_small else FEW_ROWS
     is_dynamic = hint(rows) <= most and may_be_within(rows, most + 1, None)
     return provided_at_most(rows, FEW_ROWS if is_dynamic else most, "rows", gain, may_guard=not around.is_a_prompt)
+
+
+def few_tokens(call: Call, around: Surroundings) -> Bound | None:
+    x, weights = _operands(call)
+    return Bound(x.shape[0], FEW_ROWS, "rows") if call.chain.skeleton and weights[0].is_floating_point() else None
 
 
 def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:

@@ -14,5 +14,5 @@ SUITE = Suite(
     measure_together=measure_together,
     tabulate=tabulate,
     default_contenders=("stock", "fusewright", "liger"),
-    extra_contenders=("eager", "tuned", "tuned-fusewright", "always"),
+    extra_contenders=("eager", "tuned", "tuned-fusewright", "always", "measured"),
 )

@@ -31,7 +31,7 @@ class Case:
     package: str | None = None  # an optional one that it needs
 
     def contenders(self, asked: Sequence[str], device: str) -> list[str]:
-        offered = ("eager", "stock", "fusewright", *self.extra_contenders)
+        offered = ("eager", "stock", "fusewright", "measured", *self.extra_contenders)
         return [name for name in asked if name in offered and (name != "liger" or liger.can_run(device))]
 
     def clock_on(self, device: str) -> type[Clock]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.autotuning import flushing_buffer
-from benchmarks.contenders import COMPILERS, benchmark_mode, relative_error
+from benchmarks.contenders import COMPILERS, as_an_unknown_card, benchmark_mode, relative_error
 from benchmarks.gpu_lock import alone_on_the_gpu
 from benchmarks.options import Options
 from benchmarks.suites.models.cases import CASES
@@ -41,6 +41,8 @@ class Contestant:
         with ExitStack() as modes:
             modes.enter_context(benchmark_mode())
             modes.enter_context(cold_compiler())
+            if self._name == "measured":
+                modes.enter_context(as_an_unknown_card())
             with alone_on_the_gpu():
                 self._task = self._case.build(options)
                 if on_gpu:

@@ -62,11 +62,8 @@ def _written_sum(fusion: Fusion) -> Node | None:
 def _adding_again(second: Fusion, first: Fusion, total: Node) -> Draft | None:
     producer = Draft(first.draft.outputs[:1], first.draft.shape, pinned=first.draft.pinned, exact=first.draft.exact)
     draft = with_inside(second.draft, {*first.region.inside, *second.region.inside})
-    edges = [
-        (edge, own.reader)
-        for own in openings(draft)
-        if (edge := edge_to(own.operand, dict[Any, Draft]({total: producer}).get))
-    ]
+    producer_of = dict[Any, Draft]({total: producer}).get
+    edges = [(edge, own.reader) for own in openings(draft) if (edge := edge_to(own.operand, producer_of))]
     return joined(draft, *edges[0], is_exact=False) if len(edges) == 1 else None
 
 

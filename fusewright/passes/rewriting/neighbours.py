@@ -25,6 +25,8 @@ _MUCH_SMALLER, _MOST_STEPS = 16, 32
 
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
+    fusion: Fusion = dataclasses.field(compare=False)  # one of those that have these
+    written: Collection[Node] = dataclasses.field(compare=False)
     extra_bytes: float  # to write and read back what Inductor would have kept in registers
     extra_launches: float
     shares_work: bool  # part of the chain has another user, so it would be computed twice
@@ -74,6 +76,8 @@ class Neighbours:
         is_routed = fusion.chain.skeleton == EXPERTS
         begun = [*fusion.draft.starts, *(endings if is_routed else ())]
         return Surroundings(
+            fusion=fusion,
+            written=written,
             extra_bytes=extra_bytes,
             extra_launches=extra_launches,
             shares_work=bool(region.shared) and fusion.draft.saved is None,

@@ -1,0 +1,253 @@
+"""`policy="measured"`. Without a GPU, the card and the clock are stand-ins, and the trials run on the CPU."""
+
+import json
+import math
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusewright
+from benchmarks.options import Options
+from benchmarks.workloads.models import diffusion
+from fusewright.common import private_torch
+from fusewright.policy import measured
+from fusewright.policy.measuring import running, store
+from fusewright.policy.measuring.store import Store, Times
+from tests import mixtures
+from tests.decoders import decoder, step_arguments
+from tests.passes.common import adaln
+from tests.support import CHECKOUT, DEVICE, assert_matches, python, randn, sampled
+
+MEASURED = {"policy": "measured", "provider": "inductor"}
+on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-ins are for a CPU")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path))
+    measured._say_once.cache_clear()
+    return tmp_path
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Each trial must give equal values on both sides. `card.ours` is then its time, against 10 µs."""
+    card = SimpleNamespace(ours=5.0, trials=0, name="Some Card")
+
+    def time_replays(batches, *_):
+        stock, ours = (batches[name][place] for place, name in enumerate(("stock", "ours")))
+        for mine, theirs in zip(ours.args, stock.args, strict=True):
+            mine.copy_(theirs)
+        assert_matches(ours(), stock(), torch.bfloat16)
+        card.trials += 1
+        return {"stock": [10.0], "ours": [card.ours]}
+
+    monkeypatch.setattr(measured, "card_of", lambda _: card.name)
+    monkeypatch.setattr(running.clocks, "time_replays", time_replays)
+    monkeypatch.setattr(running, "_MOST_SETS", 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fusewright estimates")
+        yield card
+
+
+@pytest.fixture
+def sites(card, monkeypatch):
+    """Returns the sites of a model's first graph. Nothing is compiled, and the trials run op by op."""
+    compile_fx = private_torch.compile_fx_module.compile_fx
+
+    def unless_a_trial(module, *args, **kwargs):
+        return module if running.IS_A_TRIAL.get() else compile_fx(module, *args, **kwargs)
+
+    def sites_of(model, *args, hook="post_grad_custom_pre_pass", dynamic=False, **kwargs):
+        found = []
+
+        def decide_and_stop(graph):
+            phase = fusewright.passes.sites.family.Phase["JOINT" if "joint" in hook else "SPLIT"]
+            found.extend(fusewright.FusionPass(**MEASURED)._run(graph, phase))
+            raise InterruptedError
+
+        torch._dynamo.reset()
+        with pytest.raises(Exception, match="InterruptedError"), torch.set_grad_enabled("joint" in hook):
+            torch.compile(model, dynamic=dynamic, options={hook: decide_and_stop})(*args, **kwargs)
+        return found
+
+    monkeypatch.setattr(private_torch.compile_fx_module, "compile_fx", unless_a_trial)
+    return sites_of
+
+
+def three_layers(x, scale, weight):
+    for _ in range(3):
+        x = adaln(x, scale, scale) @ weight
+    return x
+
+
+def operands(tokens=200):
+    return randn(2, tokens, 16), randn(2, 1, 16), randn(16, 16)
+
+
+def outcomes(sites):
+    return [site.outcome for site in sites]
+
+
+@on_the_cpu
+def test_the_faster_side_is_taken_and_equal_sites_are_timed_once(card, sites):
+    assert outcomes(sites(three_layers, *operands())) == ["fused"] * 3
+    assert card.trials == 1
+
+    card.ours = 9.95
+    reasons = {site.reason for site in sites(three_layers, *operands(300))}
+    assert reasons == {"measured with its neighbours: 9.9 µs, against 10.0 for Inductor's code"}
+
+
+@on_the_cpu
+def test_times_are_remembered_by_card(card, sites):
+    sites(three_layers, *operands())
+    card.ours = 20.0
+    assert (outcomes(sites(three_layers, *operands())), card.trials) == (["fused"] * 3, 1)
+    card.name = "Another Card"
+    assert (outcomes(sites(three_layers, *operands())), card.trials) == (["kept"] * 3, 2)
+
+
+def test_a_trial_holds_the_neighbours_that_inductor_would_fuse_and_no_matmul(card, sites, monkeypatch):
+    def fn(x, scale, weight):
+        return adaln((x @ weight).cumsum(1).flip(1), scale, scale).amax(-1) @ weight.new_ones(200, 200)
+
+    graphs = []
+    monkeypatch.setattr(running, "timed", lambda trial, _: graphs.append(trial.text) or Times(2.0, 1.0))
+    sites(fn, *operands())
+    assert graphs
+    assert all(text.count("rev.default") == text.count("amax.default") == 2 and "mm" not in text for text in graphs)
+
+
+def a_decode_step():
+    return (model := decoder("qwen3", torch.float32, DEVICE)), [], step_arguments(model, batch=2)
+
+
+def a_mixture():
+    return mixtures.layer("deepseek_v3", "grouped_mm", torch.bfloat16, DEVICE), [randn(3, 1, 128).bfloat16()], {}
+
+
+def a_diffusion_model():
+    run = diffusion.wan(Options(DEVICE, small=True)).bind(None)
+    return run.func, run.args, {}
+
+
+def a_backward_pass():
+    inputs = [x.requires_grad_() for x in (randn(2, 300, 32), randn(2, 1, 32), randn(32, 32))]
+    return lambda x, m, w: F.layer_norm(x @ w, [32]) * (1 + m) @ w, inputs, {"hook": "joint_custom_post_pass"}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("build", sampled([a_decode_step, a_mixture, a_diffusion_model, a_backward_pass], a_mixture))
+def test_every_site_of_a_model_can_be_measured(build, card, sites):
+    model, args, kwargs = build()
+    found = sites(model, *args, **kwargs)
+    assert card.trials
+    assert "fused" in outcomes(found)
+    assert "kept" not in outcomes(found)
+
+
+@on_the_cpu
+def test_a_gain_at_few_rows_is_guarded(card, sites, monkeypatch):
+    guards = []
+    monkeypatch.setattr(fusewright.driver.arithmetic, "guard_on", guards.extend)
+    assert outcomes(sites(torch.nn.Linear(32, 64), randn(5, 32), dynamic=True)) == ["fused"]
+    assert [str(guard).partition(" ")[2] for guard in guards] == ["<= 64"]
+
+
+@on_the_cpu
+@pytest.mark.slow
+@torch.no_grad()
+def test_inductor_compiles_the_trials_inside_a_compilation(card):
+    def fn(x, scale):
+        return adaln(x, scale, scale)
+
+    inputs, seed = operands()[:2], torch.get_rng_state()
+    with fusewright.installed(**MEASURED):
+        assert_matches(torch.compile(fn)(*inputs), fn(*inputs))
+    assert card.trials == 1
+    assert torch.equal(torch.get_rng_state(), seed)
+
+
+@on_the_cpu
+def test_without_a_gpu_it_estimates_and_says_so():
+    with pytest.warns(RuntimeWarning, match="estimates where .* cannot measure: with codegen"):
+        report = fusewright.explain(three_layers, policy="measured", codegen="none")(*operands())
+    assert {site.reason for site in report.sites} == {"estimated, not measured: on the CPU, only complex RoPE gains"}
+
+
+def damaged(entry):
+    return {
+        "torn": json.dumps(entry)[:40],
+        "empty": "",
+        "a list": "[]",
+        "another version": json.dumps(entry | {"version": 2}),
+        "another trial's": json.dumps(entry | {"key": "0"}),
+        "no time": json.dumps(entry | {"stock_us": math.nan}),
+    }
+
+
+@pytest.mark.parametrize("damage", damaged({}))
+def test_a_damaged_entry_is_measured_again(damage, folder):
+    assert Store("card", "").times("trial", lambda: Times(2.0, 1.0)) == (2, 1)
+    (file,) = folder.glob("*/*.json")
+    file.write_text(damaged(json.loads(file.read_text()))[damage])
+    assert Store("card", "").times("trial", lambda: Times(4.0, 3.0)) == (4, 3)
+    assert Store("card", "").times("trial", pytest.fail) == (4, 3)
+
+
+def test_two_stores_that_ask_at_once_measure_once():
+    started, finish, found = threading.Event(), threading.Event(), []
+
+    def slowly():
+        started.set()
+        assert finish.wait(30)
+        return Times(2.0, 1.0)
+
+    first = threading.Thread(target=Store("card", "").times, args=("trial", slowly))
+    second = threading.Thread(target=lambda: found.append(Store("card", "").times("trial", lambda: Times(9.0, 9.0))))
+    first.start()
+    assert started.wait(30)
+    second.start()
+    finish.set()
+    first.join(30), second.join(30)
+    assert found == [(2, 1)]
+
+
+def test_the_times_are_part_of_the_cache_key(card, folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    key, times = fusewright.FusionPass(policy="measured").uuid, measured.store_for(torch.device(DEVICE)).times
+    assert key() != key()
+    times("trial", lambda: Times(2.0, 1.0))
+    assert (first := key()) == key()
+    next(folder.glob("*/*.json")).unlink()
+    times("trial", lambda: Times(1.0, 2.0))
+    assert key() != first
+
+
+SCRIPT = """
+import json, logging, torch, fusewright
+from tests.decoders import decoder, step_arguments
+from tests.support import assert_matches
+lines = []
+logging.getLogger("fusewright").setLevel(logging.INFO)
+logging.getLogger("fusewright").addFilter(lambda record: lines.append(record.msg))
+model = decoder("qwen2", torch.bfloat16, "cuda").requires_grad_(False)
+arguments = [torch.manual_seed(0) and step_arguments(model) for _ in range(2)]
+report = fusewright.explain(model, policy="measured", only=["attention", "rope"])(**arguments[0])
+assert_matches(report.output.logits, model(**arguments[1]).logits)
+print(json.dumps([sum(line.startswith("measured") for line in lines), [site.outcome for site in report.sites]]))
+"""
+
+
+@pytest.mark.gpu
+def test_a_second_process_measures_nothing():
+    (trials, first), (again, second) = (
+        python(SCRIPT, cwd=CHECKOUT, PYTHONWARNINGS="error:fusewright") for _ in range(2)
+    )
+    assert (trials > 0, again, second) == (True, 0, first)
+    assert "fused" in first
