@@ -60,20 +60,23 @@ def test_other_decoders_with_several_tokens(name):
 
 
 def test_later_requests_are_fused_too_and_many_rows_cost_one_compilation():
-    model = decoder("qwen3", DTYPE, "cuda")
-    compiled = torch.compile(model, backend="fusewright")
-    counters.clear()
-    check_steps(compiled, model, batch=3, length=40)
-    with mock.patch.object(torch._dynamo, "reset"):
-        _, (code,) = run_and_get_code(check_steps, compiled, model, batch=4, length=70)
+    """Tracing alone may guard on a length too, where the back end that it chooses wants an aligned mask."""
+    model, graphs = decoder("qwen3", DTYPE, "cuda"), {}
+    for backend in ("aot_eager", "fusewright"):
+        torch._dynamo.reset()
+        counters.clear()
+        compiled = torch.compile(model, backend=backend)
+        check_steps(compiled, model, batch=3, length=40)
+        with mock.patch.object(torch._dynamo, "reset"):
+            _, codes = run_and_get_code(check_steps, compiled, model, batch=4, length=70)
+        for requests in (((2, 300), (20, 33), (64, 1001)), ((65, 50), (200, 50))):
+            for batch, length in requests:
+                check_steps(compiled, model, batch=batch, length=length)
+            graphs.setdefault(backend, []).append(counters["stats"]["unique_graphs"])
+    (code,), (few, many) = codes, graphs["aot_eager"]
     assert "fusewright_attention" in code
-    assert code.count("extern_kernels.mm(") == 0
-    for batch, length in ((2, 300), (20, 33), (64, 1000)):
-        check_steps(compiled, model, batch=batch, length=length)
-    assert counters["stats"]["unique_graphs"] == 2
-    for batch in (65, 200):
-        check_steps(compiled, model, batch=batch, length=50)
-    assert counters["stats"]["unique_graphs"] == 3
+    assert "extern_kernels.mm(" not in code
+    assert graphs["fusewright"] == [few, many + 1]
 
 
 @pytest.mark.parametrize("options", [{"triton.cudagraphs": True}, {"cpp_wrapper": True}], ids=str)
