@@ -1,4 +1,4 @@
-"""What the estimates share. The constants are rounded down from the measurements in docs/performance.md."""
+"""What the estimates share. The constants are rounded down from the measurements in docs/kernels.md."""
 
 from typing import NamedTuple
 

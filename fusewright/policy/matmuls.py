@@ -1,7 +1,7 @@
 """Whether a chain with matmuls beats the vendor's matmuls and Inductor's code after them.
 
 Stock Inductor has a matmul's operands and result in memory too, so no fusion with a neighbour is lost. The bounds are
-from the measurements in docs/performance.md.
+from the measurements in docs/kernels.md.
 """
 
 from __future__ import annotations
