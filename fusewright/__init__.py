@@ -5,6 +5,7 @@ private.
 """
 
 from fusewright import extend, lowerings, ops  # noqa: F401  (lowerings registers the providers)
+from fusewright.comparing import Comparison, compare
 from fusewright.distributed.keep_eager import keep_eager
 from fusewright.driver import backend as _backend
 from fusewright.driver.backend import backend
@@ -12,6 +13,18 @@ from fusewright.driver.fusion_pass import FusionPass, installed
 from fusewright.explaining import explain
 from fusewright.report import Report, Site
 
-__all__ = ["FusionPass", "Report", "Site", "backend", "explain", "extend", "installed", "keep_eager", "ops"]
+__all__ = [
+    "Comparison",
+    "FusionPass",
+    "Report",
+    "Site",
+    "backend",
+    "compare",
+    "explain",
+    "extend",
+    "installed",
+    "keep_eager",
+    "ops",
+]
 
 _backend.register()

@@ -6,11 +6,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fusewright.commands import build, doctor, explain, tune
+from fusewright.commands import build, compare, doctor, explain, tune
 from fusewright.common.errors import UnsupportedError
 from fusewright.kernels.tuning import TuningTableError
 
-_COMMANDS = (explain, build, doctor, tune)
+_COMMANDS = (explain, compare, build, doctor, tune)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

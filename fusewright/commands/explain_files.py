@@ -29,20 +29,24 @@ class UnusableFileError(Exception):
 
 def explain_script(path: Path, arguments: Sequence[str], verify: bool, settings: dict[str, Any]) -> tuple[Report, Any]:
     """Runs a script as `python` would. Returns the report on all that it compiled, and its exit status."""
+    recorder = Recorder(verify=verify)
+    with recorder.watching(FusionPass), _in_every_compilation(settings):
+        status = run_script(path, arguments)
+    return recorder.report(), status
+
+
+def run_script(path: Path, arguments: Sequence[str]) -> Any:
+    """Returns its exit status."""
     try:
         compile(_existing(path).read_bytes(), path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         raise UnusableFileError(f"{path} is neither a Python script nor a .pt2 file: {error}") from None
 
-    recorder = Recorder(verify=verify)
     with (
-        recorder.watching(FusionPass),
-        _in_every_compilation(settings),
         mock.patch.object(sys, "argv", [str(path), *arguments]),
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
     ):
-        status = _run(str(path))
-    return recorder.report(), status
+        return _run(str(path))
 
 
 def _run(script: str) -> Any:
@@ -85,7 +89,7 @@ def _in_every_compilation(settings: dict[str, Any]) -> Iterator[None]:
 
 def explain_program(path: Path, verify: bool, settings: dict[str, Any]) -> Report:
     """Runs the passes on a program's core ATen graph. The program itself runs only to verify."""
-    program = _load(_existing(path))
+    program = load_program(path)
     if verify and not program.example_inputs:
         raise UnusableFileError(f"{path} holds no example inputs to verify on")
     module, fusion, recorder = program.run_decompositions().module(), FusionPass(**settings), Recorder(verify=verify)
@@ -97,8 +101,8 @@ def explain_program(path: Path, verify: bool, settings: dict[str, Any]) -> Repor
     return recorder.report()
 
 
-def _load(path: Path) -> torch.export.ExportedProgram:
-    if not zipfile.is_zipfile(path):
+def load_program(path: Path) -> torch.export.ExportedProgram:
+    if not zipfile.is_zipfile(_existing(path)):
         raise UnusableFileError(f"{path} is cut short, or was not written by torch.export.save")
     causes: list[BaseException] = []
 

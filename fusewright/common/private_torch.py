@@ -16,8 +16,10 @@ _HOMES = {
     "BackendWrapper": "torch:_TorchCompileWrapper",
     "CompileContext": "torch._guards:CompileContext",
     "CompileOptions": "torch:_TorchCompileInductorWrapper",
+    "CompiledModule": "torch._dynamo.eval_frame:OptimizedModule",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "DeletedGuards": "torch._dynamo.guards:DeletedGuardManagerWrapper",
+    "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "FakeTensor": "torch._subclasses:FakeTensor",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "KernelCallLine": "torch._inductor.codegen.wrapper:KernelCallLine",
@@ -35,6 +37,8 @@ _HOMES = {
     "compile_kernel": "torch.cuda:_compile_kernel",
     "compiler_config": "torch.compiler.config",
     "convert_frame": "torch._dynamo.convert_frame",
+    "copy_each": "torch:_foreach_copy_",
+    "current_backward_pass": "torch._C:_current_graph_task_id",
     "custom_graph_pass": "torch._inductor.custom_graph_pass",
     "dependencies": "torch._inductor.dependencies",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
@@ -93,6 +97,13 @@ def enters_sdpa_kernel() -> bool:
 
 def in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those that an op's schema declares it to write."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
 
 
 def invalidate(entry: Any, tombstone: Any) -> None:

@@ -5,6 +5,7 @@ Dynamo keeps compiled code on the code objects of the frames that it enters, and
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import sys
 import threading
@@ -24,8 +25,8 @@ _ONE_AT_A_TIME = threading.RLock()  # what is set aside here belongs to the whol
 
 
 @contextlib.contextmanager
-def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """Yields `torch.compile(model, backend=backend)`, for a backend that equals no other."""
+def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any], **how: Any) -> Iterator[Callable[..., Any]]:
+    """Yields `torch.compile(model, backend=backend, **how)`, for a backend that equals no other."""
     with _ONE_AT_A_TIME, contextlib.ExitStack() as scope:
         known = private_torch.convert_frame.input_codes
         entered = type(known)()
@@ -38,7 +39,7 @@ def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> It
         for guards in (entry.guard_manager for code in _alive(known) for entry in private_torch.cache_entries(code)):
             scope.callback(setattr, guards, "id_matched_objs", guards.id_matched_objs)
             guards.id_matched_objs = _NO_FRAME_HAS
-        yield torch.compile(_in_a_new_frame(model), backend=backend)
+        yield torch.compile(_in_a_new_frame(model), backend=backend, **how)
 
 
 def _in_a_new_frame(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +56,7 @@ def _globals_of(model: Any) -> dict[str, Any]:
     for function in (getattr(model, "forward", model), getattr(model, "func", None), type(model).__call__):
         if (found := getattr(function, "__globals__", None)) is not None:
             return found
-    return {}
+    return {"__builtins__": builtins}
 
 
 def _forget(backend: Callable[..., Any], entered: Any, known: Any) -> None:

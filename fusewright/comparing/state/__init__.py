@@ -1,0 +1,1 @@
+"""Saves what a call can change, and puts it back."""
