@@ -78,7 +78,8 @@ class _Contest:
         peaks = {name: self._warm_up(call, timer.peak_bytes) for name, call in calls.items()}
         graphs = {name: entrant.compiler.graphs for name, entrant in entrants.items()}
         samples = timer.rounds(calls, lambda: _check_not_recompiled(entrants, graphs))
-        can_capture = not (self._uses_cuda_graphs or self._step.has_backward)
+        # What runs at a graph break may do anything, and a capture that fails can leave CUDA's state broken.
+        can_capture = not (self._uses_cuda_graphs or self._step.has_backward or sides.has_graph_breaks())
         replays = timer.replays(calls, samples) if can_capture else None
         progress("5/5 profiling")  # last, since the profiler slows every later launch
         breakdowns, kernels = timer.breakdowns(calls)

@@ -102,6 +102,11 @@ class Compiler:
             yield call
 
 
+def has_graph_breaks() -> bool:
+    """Whether the side that was compiled last made Dynamo enter more frames than the outermost."""
+    return len(private_torch.convert_frame.input_codes.seen) > 1
+
+
 def reopen_frames() -> None:
     """Dynamo closes a frame that reached `recompile_limit`, and the next side would then run all of it eagerly."""
     frames = private_torch.eval_frame

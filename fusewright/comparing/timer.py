@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import median
@@ -18,6 +19,7 @@ BUDGET_US, TURN_US = 4e6, 5e4  # for all rounds, and for one side's calls in a r
 FEWEST_ROUNDS, MOST_ROUNDS, MOST_REPEATS = 9, 25, 9
 REPLAYS, TRACES = 5, 5
 LAUNCH_BOUND = 0.5  # from this share of a call's time in launching it, the host may hold the device up
+_PROFILER_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class Timer:
@@ -47,7 +49,8 @@ class Timer:
 
     def peak_bytes(self, call: Call) -> int | None:
         self._rewind()
-        return None if self._accelerators else host_profile.peak_bytes(call)
+        with _quiet_profiler():
+            return None if self._accelerators else host_profile.peak_bytes(call)
 
     def breakdowns(self, calls: Mapping[str, Call]) -> tuple[dict[str, dict[str, Any]], Samples | None]:
         """Each side's time by kind of work, and on a GPU the summed kernel time of each of its traces."""
@@ -63,7 +66,7 @@ class Timer:
             self._rewind()
             calls[name]()  # brings the clocks back up after the host's pause
             self._rewind()
-            with recording() as trace:
+            with _quiet_profiler(), recording() as trace:
                 calls[name]()
             traces[name].append(trace)
         return traces
@@ -136,6 +139,20 @@ def timer_for(devices: Collection[torch.device], rewind: Call) -> Iterator[Timer
             yield CudaTimer(devices, rewind)
     else:
         yield Timer(devices, rewind)
+
+
+@contextlib.contextmanager
+def _quiet_profiler() -> Iterator[None]:
+    """Newer torch prints two lines for each trace, which would bury the progress."""
+    is_ours = _PROFILER_LOG_LEVEL not in os.environ
+    os.environ.setdefault(_PROFILER_LOG_LEVEL, "6")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            yield
+    finally:
+        if is_ours:
+            del os.environ[_PROFILER_LOG_LEVEL]
 
 
 @contextlib.contextmanager

@@ -39,4 +39,5 @@ def original(model: Callable[..., Any]) -> Callable[..., Any]:
 def _is_compiled_function(value: Any) -> bool:
     marks = vars(value) if isinstance(value, FunctionType) else {}
     # Another decorator copies these marks, and `torch.compiler.disable` leaves them too.
-    return marks.get("_torchdynamo_wrapper_id") == id(value) and not marks.get("_torchdynamo_disable")
+    is_wrapper = marks.get("_torchdynamo_wrapper_id") == id(value) and "_torchdynamo_orig_callable" in marks
+    return is_wrapper and not marks.get("_torchdynamo_disable")

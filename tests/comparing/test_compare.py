@@ -14,6 +14,7 @@ import fusewright
 from fusewright.comparing import contest, timer
 from fusewright.passes.families import names
 from fusewright.timing import clocks, profiling
+from tests.comparing.brief import keep_it_brief
 from tests.decoders import cached, decoder, step_arguments
 from tests.explaining.faults import plant
 from tests.manual import snippets
@@ -21,7 +22,10 @@ from tests.models import HOSTILE
 from tests.passes.common import swiglu
 from tests.support import ALWAYS, CHECKOUT, DEVICE, assert_matches, randn, sampled
 
-pytestmark = pytest.mark.usefixtures("brief")
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    keep_it_brief(monkeypatch)
 
 
 def gated(x):
@@ -79,7 +83,7 @@ def test_with_every_family_skipped_nothing_differs(monkeypatch, capsys):
 
 
 def test_a_wrong_kernel_shows_on_our_side_alone_even_when_installed(monkeypatch):
-    plant(monkeypatch, "glu")
+    plant(monkeypatch, "glu", 1, torch.neg)
     with fusewright.installed(policy="always", provider="reference"):
         result = fusewright.compare(broken, provider="reference", **ALWAYS)(randn(3, 8))
 
@@ -220,8 +224,8 @@ def test_what_cannot_be_timed_is_named():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces parts of torch.cuda")
-@pytest.mark.parametrize(("waits", "clock", "device_us"), [(False, "replay", 500), (True, "kernels", 40)])
-def test_a_launch_bound_call_is_also_timed_without_the_host(waits, clock, device_us, monkeypatch):
+@pytest.mark.parametrize("obstacle", [None, "a wait", "a graph break"])
+def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatch):
     """A call takes 2 ms between events, all of it on the host. A replay takes 0.5 ms, and the kernels 40 µs."""
     replayed, x = [], torch.zeros(3)
 
@@ -234,7 +238,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(waits, clock, device
             replayed.append(x.add_(1).tolist())
 
     def forbid_waits(mode):
-        if waits and mode == "error":
+        if obstacle == "a wait" and mode == "error":
             raise RuntimeError("called a synchronizing CUDA operation")
 
     event = SimpleNamespace(record=lambda: None, elapsed_time=lambda end: 0.5 if replayed else 2.0)
@@ -247,8 +251,14 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(waits, clock, device
     monkeypatch.setattr(profiling, "recording", recording)
     monkeypatch.setattr(contest, "timer_for", lambda devices, rewind: nullcontext(timer.CudaTimer(devices, rewind)))
 
-    result = fusewright.compare(lambda x: x.add_(1), codegen="none")(x)
+    def model(x):
+        x.add_(1)
+        if obstacle == "a graph break":
+            torch._dynamo.graph_break()
 
+    result = fusewright.compare(model, codegen="none")(x)
+
+    clock, device_us = ("kernels", 40) if obstacle else ("replay", 500)
     assert (result.clock, result.stock.us, result.on_device.clock) == ("events", 2000, clock)
     assert (result.stock.device_us, result.stock.matmul_us, result.stock.launches) == (device_us, 30, 2)
     assert "The GPU idles during this call" in str(result)

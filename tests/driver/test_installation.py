@@ -76,6 +76,19 @@ def test_the_name_works_with_no_import(publish, copy, tmp_path):
     assert "fusewright.driver.backend:DEFAULT" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
+def test_the_compare_command_works_outside_the_checkout(publish, copy, tmp_path):
+    site = tmp_path / "site"
+    pip("install", publish(copy), "--target", str(site), cwd=tmp_path)
+    (tmp_path / "script.py").write_text(ADALN + "torch.compile(adaln)(x, scale); print(sys.modules['fusewright'])")
+
+    printed = run(site / "bin/fusewright", "compare", "--policy", "always", "script.py", cwd=tmp_path, PYTHONPATH=site)
+
+    assert "1 site fused" in " ".join(printed.split())
+    assert str(site / "fusewright") in printed
+
+
 @pytest.mark.slow
 def test_the_cache_hits_until_a_setting_a_table_or_a_kernel_changes(copy, tmp_path):
     def hits(settings=1):

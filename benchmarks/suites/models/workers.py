@@ -123,15 +123,19 @@ class Pool:
             worker.end()
 
 
+def spare_the_collector() -> None:
+    """Tracing a deep model allocates so fast that much of its time would go to walking the heap."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
 def _serve(pipe: Connection, options: Options) -> None:
     start_worker(options.device)
     if options.device == "cuda":
         # The compiler's own start takes seconds, and is no part of any case's compile time.
         with benchmark_mode():
             torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))
-    # Tracing a deep model allocates so fast that much of its time would go to walking the heap.
-    gc.freeze()
-    gc.set_threshold(100_000)
+    spare_the_collector()
     host = Host(options)
     while True:
         method, *arguments = pipe.recv()

@@ -29,6 +29,8 @@ class Task:
     least_bytes: Callable[[], int] | None = None
     least_work: Callable[[], Any] | None = None
     bind_liger: Callable[[], Callable[..., Any]] | None = None  # as `bind`, with Liger's patches and no compiler
+    # Given `wrap`, returns `wrap(model)(*inputs)`: the call as a user would hand it to `fusewright.compare`.
+    call_through: Callable[[Callable[..., Any]], Any] | None = None
 
 
 def inference(shape: str, module: nn.Module, inputs: Inputs, original: nn.Module | None = None) -> Task:
@@ -38,7 +40,12 @@ def inference(shape: str, module: nn.Module, inputs: Inputs, original: nn.Module
         with in_float32(module if original is None else original) as exact:
             return {"output": (output, exact(*upcast(inputs)))}
 
-    return Task(shape, lambda compiler: partial(compile_with(compiler, module), *inputs), compare)
+    return Task(
+        shape,
+        lambda compiler: partial(compile_with(compiler, module), *inputs),
+        compare,
+        call_through=lambda wrap: wrap(module)(*inputs),
+    )
 
 
 def compile_with(compiler: Compiler, function: Callable[..., Any]) -> Callable[..., Any]:

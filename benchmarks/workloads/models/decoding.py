@@ -61,7 +61,14 @@ def decode_step(
         return _bytes_of_used_weights(model, bind(None)) + seen
 
     shape = f"{batch}{f' × {tokens}' * (tokens > 1)}, cache {cache_length}{', full' * is_full}"
-    return Task(shape, bind, compare, rewind, least_bytes)
+    return Task(
+        shape,
+        bind,
+        compare,
+        rewind,
+        least_bytes,
+        call_through=lambda wrap: wrap(model)(token, past_key_values=cache, use_cache=True),
+    )
 
 
 def _bytes_of_used_weights(model: Any, step: Callable[[], Tensor]) -> int:

@@ -41,9 +41,13 @@ def training_step(
     trained = [weight for weight in model.parameters() if weight.requires_grad]
 
     @torch.enable_grad()
-    def step(forward: Callable[..., Any], autocast: bool = autocast) -> Step:
+    def call(forward: Callable[..., Any], autocast: bool = autocast) -> Any:
         with torch.autocast(tokens.device.type, DTYPE) if autocast else nullcontext():
-            result = forward(tokens, attention_mask=mask if padded else None, labels=labels, use_cache=False)
+            return forward(tokens, attention_mask=mask if padded else None, labels=labels, use_cache=False)
+
+    @torch.enable_grad()
+    def step(forward: Callable[..., Any], autocast: bool = autocast) -> Step:
+        result = call(forward, autocast)
         loss, last_logits = result.loss, None if result.logits is None else result.logits[0, -1].detach().clone()
         del result  # the logits take gigabytes
         return last_logits, torch.autograd.grad(loss, trained)
@@ -60,6 +64,7 @@ def training_step(
         lambda compiler: partial(step, compile_with(compiler, model)),
         compare,
         bind_liger=lambda: partial(step, liger.patched(model)),
+        call_through=lambda wrap: call(wrap(model)),
     )
 
 
