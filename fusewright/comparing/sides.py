@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -103,8 +104,9 @@ class Compiler:
 
 
 def has_graph_breaks() -> bool:
-    """Whether the side that was compiled last made Dynamo enter more frames than the outermost."""
-    return len(private_torch.convert_frame.input_codes.seen) > 1
+    """Whether the side that was compiled last made Dynamo enter more frames than the outermost and torch's own."""
+    entered = filter(None, (reference() for reference in private_torch.convert_frame.input_codes.seen))
+    return sum(not Path(code.co_filename).is_relative_to(Path(torch.__file__).parent) for code in entered) > 1
 
 
 def reopen_frames() -> None:

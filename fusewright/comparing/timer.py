@@ -17,7 +17,7 @@ from fusewright.timing.clocks import Call, Samples
 
 BUDGET_US, TURN_US = 4e6, 5e4  # for all rounds, and for one side's calls in a round
 FEWEST_ROUNDS, MOST_ROUNDS, MOST_REPEATS = 9, 25, 9
-REPLAYS, TRACES = 5, 5
+REPLAYS, TRACES = 5, 9
 LAUNCH_BOUND = 0.5  # from this share of a call's time in launching it, the host may hold the device up
 _PROFILER_LOG_LEVEL = "KINETO_LOG_LEVEL"
 

@@ -25,6 +25,8 @@ def cold_compiler() -> Iterator[None]:
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=kernels),
         # Left until the first backward pass, that graph would be compiled while the lock on the GPU is held.
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        # transformers' `kernels` sets and resets a variable in each layer, which Dynamo refuses inside a checkpoint.
+        torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
         # To spare memory, the autotuner would copy a cache or the logits from the host inside each of its timings.
         mock.patch.object(CachingAutotuner, "copy_args_to_cpu_if_needed", lambda *_, **__: {}),
     ):
