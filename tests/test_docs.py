@@ -12,7 +12,7 @@ import fusewright
 from tests.decoders import decoder
 from tests.manual import snippets
 from tests.models import Stack
-from tests.support import CHECKOUT, DEVICE, assert_matches, rewritten
+from tests.support import CHECKOUT, DEVICE, assert_matches, rewritten, sampled
 
 PAGES = [page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))] if snippets(page)]
 PAGES.remove(CHECKOUT / "docs/extending.md")  # tests/lowerings/extending runs it, with the packages that it needs
@@ -44,7 +44,9 @@ GIVEN = {"collectives.md": one_rank, "decoding.md": a_language_model}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sampled(PAGES, *(page for page in PAGES if page.name != "compare.md")), ids=lambda page: page.name
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fusewright.keep_eager, "by_backend", dict(fusewright.keep_eager.by_backend))

@@ -25,6 +25,7 @@ from fusewright.timing.clocks import Samples, summarise, synchronize
 Progress = Callable[[str], None]
 
 SUSPECT_ERROR, SUSPECT_FACTOR = 1e-2, 4  # our error is pointed out from this size, and this many times stock's
+LONGER_COMPILE = 1.25
 
 
 class IncomparableError(RuntimeError):
@@ -153,6 +154,8 @@ class _Contest:
             for what, error in ours.errors.items():
                 if error > max(SUSPECT_ERROR, SUSPECT_FACTOR * stock.errors[what]):
                     yield f"Our error in the {what} is far above stock's. explain(verify=True) finds a wrong site."
+        if ours.compile_seconds > LONGER_COMPILE * stock.compile_seconds:
+            yield "fusewright compiled first, and stock reused the kernels that both need. A second run evens that out."
         if not compiler.sites_fused:
             yield "Nothing was fused, so both sides run the same code. explain() says why."
         if all(device.type == "cpu" for device in devices):

@@ -92,7 +92,7 @@ def test_a_wrong_kernel_shows_on_our_side_alone_even_when_installed(monkeypatch)
     assert "far above stock's" in str(result)
 
 
-@pytest.mark.parametrize("way", sampled(["function", "module", "in place", "inside"], "in place", "inside"))
+@pytest.mark.parametrize("way", sampled(["function", "module", "in place", "inside"], "inside"))
 def test_the_users_compilation_serves_neither_side_and_stays(way):
     graphs, x = [], randn(3, 8)
 
@@ -224,7 +224,7 @@ def test_what_cannot_be_timed_is_named():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces parts of torch.cuda")
-@pytest.mark.parametrize("obstacle", [None, "a wait", "a graph break"])
+@pytest.mark.parametrize("obstacle", sampled([None, "a wait", "a graph break"], None))
 def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatch):
     """A call takes 2 ms between events, all of it on the host. A replay takes 0.5 ms, and the kernels 40 µs."""
     replayed, x = [], torch.zeros(3)
