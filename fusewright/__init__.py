@@ -8,8 +8,9 @@ from fusewright import extend, lowerings, ops  # noqa: F401  (lowerings register
 from fusewright.comparing import Comparison, compare
 from fusewright.distributed.keep_eager import keep_eager
 from fusewright.driver import backend as _backend
-from fusewright.driver.backend import backend
+from fusewright.driver import names as _names
 from fusewright.driver.fusion_pass import FusionPass, installed
+from fusewright.driver.names import backend
 from fusewright.explaining import explain
 from fusewright.report import Report, Site
 
@@ -28,3 +29,4 @@ __all__ = [
 ]
 
 _backend.register()
+_names.register()

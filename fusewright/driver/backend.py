@@ -78,12 +78,7 @@ def _without_codegen(
     return private_torch.make_boxed_func(module.forward)
 
 
-def backend(**settings: Any) -> Callable[..., Any]:
-    """A backend for `torch.compile` with these settings. `backend="fusewright"` is `backend()`."""
-    return Backend(FusionPass(**settings))
-
-
-DEFAULT = backend()
+DEFAULT = Backend(FusionPass())
 
 
 def register() -> None:
