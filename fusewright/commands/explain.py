@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 from fusewright.commands.explain_files import UnusableFileError, explain_program, explain_script
 from fusewright.driver.settings import Settings
+from fusewright.explaining.preview.device import target_to_preview
+from fusewright.kernels.targets import Target
 from fusewright.report import Report, text
 from fusewright.report.rows import printable
 
@@ -32,6 +34,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the report as JSON")
     parser.add_argument("--graphs", type=Path, metavar="FOLDER", help="write each graph, before and after")
     parser.add_argument("--verify", action="store_true", help="run each fused op beside what it replaced")
+    parser.add_argument("--target", metavar="GPU", help="preview what a GPU such as sm_90 would get, without one")
     settings = parser.add_argument_group("settings", "They apply wherever a script passes none of its own.")
     for name in ("only", "skip"):
         settings.add_argument(f"--{name}", type=lambda given: given.split(","), metavar="FAMILY,...")
@@ -46,16 +49,18 @@ def run(options: argparse.Namespace) -> None:
         parser = argparse.ArgumentParser(prog="fusewright explain")
         _add_options(parser)
         parser.parse_args(options.arguments, options)
-    elif stray := [flag for flag in (f"--{name}" for name in (*_OUTPUTS, "verify")) if flag in options.arguments]:
+    elif stray := [
+        flag for flag in (f"--{name}" for name in (*_OUTPUTS, "verify", "target")) if flag in options.arguments
+    ]:
         print(f"fusewright explain: {stray[0]} follows the script, so it goes to the script", file=sys.stderr)
-    settings = _settings(options)
+    settings, target = _settings(options), _target(options)
     outputs = _outputs(options)
 
     try:
         if is_program:
-            report, status = explain_program(options.file, options.verify, settings), None
+            report, status = explain_program(options.file, options.verify, settings, target), None
         else:
-            report, status = explain_script(options.file, options.arguments, options.verify, settings)
+            report, status = explain_script(options.file, options.arguments, options.verify, settings, target)
     except UnusableFileError as error:
         _fail(str(error))
     if report.graphs or report.graph_breaks:
@@ -74,6 +79,17 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
     except ValueError as error:
         _fail(str(error))
     return given
+
+
+def _target(options: argparse.Namespace) -> Target | None:
+    if options.target is None:
+        return None
+    if options.verify:
+        _fail("a preview computes nothing, so it cannot verify; leave out --verify or --target")
+    try:
+        return target_to_preview(options.target)
+    except ValueError as error:
+        _fail(str(error))
 
 
 def _outputs(options: argparse.Namespace) -> dict[str, Path]:

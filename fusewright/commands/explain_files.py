@@ -19,7 +19,10 @@ from torch.fx import Graph, GraphModule
 from fusewright.common import private_torch
 from fusewright.driver.backend import DEFAULT, Backend, Inductor
 from fusewright.driver.fusion_pass import FusionPass
+from fusewright.explaining.preview.compiling import move_to_the_gpu, preview_graph
+from fusewright.explaining.preview.running import preview
 from fusewright.explaining.recorder import Recorder
+from fusewright.kernels.targets import Target
 from fusewright.report import Report
 
 
@@ -27,10 +30,13 @@ class UnusableFileError(Exception):
     """The file cannot be explained. The message says why, in one line."""
 
 
-def explain_script(path: Path, arguments: Sequence[str], verify: bool, settings: dict[str, Any]) -> tuple[Report, Any]:
+def explain_script(
+    path: Path, arguments: Sequence[str], verify: bool, settings: dict[str, Any], target: Target | None
+) -> tuple[Report, Any]:
     """Runs a script as `python` would. Returns the report on all that it compiled, and its exit status."""
-    recorder = Recorder(verify=verify)
-    with recorder.watching(FusionPass), _in_every_compilation(settings):
+    recorder = Recorder(verify=verify, target=target.architecture if target else None)
+    previewing = _previewing(target) if target else contextlib.nullcontext()
+    with recorder.watching(FusionPass), _in_every_compilation(settings), previewing:
         status = run_script(path, arguments)
     return recorder.report(), status
 
@@ -87,9 +93,16 @@ def _in_every_compilation(settings: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-def explain_program(path: Path, verify: bool, settings: dict[str, Any]) -> Report:
+def _previewing(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """The script goes on with its own tensors, uncompiled, so that it takes the same way as it would otherwise."""
+    return mock.patch.object(Backend, "__call__", lambda *args, **kwargs: preview_graph(target, *args, **kwargs))
+
+
+def explain_program(path: Path, verify: bool, settings: dict[str, Any], target: Target | None) -> Report:
     """Runs the passes on a program's core ATen graph. The program itself runs only to verify."""
     program = load_program(path)
+    if target:
+        return _preview_of(program, path, FusionPass(**settings), target)
     if verify and not program.example_inputs:
         raise UnusableFileError(f"{path} holds no example inputs to verify on")
     module, fusion, recorder = program.run_decompositions().module(), FusionPass(**settings), Recorder(verify=verify)
@@ -99,6 +112,19 @@ def explain_program(path: Path, verify: bool, settings: dict[str, Any]) -> Repor
             args, kwargs = program.example_inputs
             module(*args, **kwargs)
     return recorder.report()
+
+
+def _preview_of(program: torch.export.ExportedProgram, path: Path, fusion: FusionPass, target: Target) -> Report:
+    """As if it were compiled there. Its core ATen graph would have the attention of the device that it was saved on."""
+    if not program.example_inputs:
+        raise UnusableFileError(f"{path} holds no example inputs to preview with")
+    module, (args, kwargs) = program.module(), program.example_inputs
+    move_to_the_gpu(module)
+    with torch.no_grad():
+        try:
+            return preview(module, args, kwargs, target, fusion)
+        except ValueError as error:
+            raise UnusableFileError(f"{path} has no preview: {error}") from None
 
 
 def load_program(path: Path) -> torch.export.ExportedProgram:

@@ -3,10 +3,12 @@
 Names resolve on first use: importing Inductor takes seconds and imports Triton.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
 from typing import Any
+from unittest import mock
 
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
@@ -17,13 +19,17 @@ _HOMES = {
     "CompileContext": "torch._guards:CompileContext",
     "CompileOptions": "torch:_TorchCompileInductorWrapper",
     "CompiledModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "ConstantFolder": "torch._inductor.fx_passes.joint_graph:UniformValueConstantFolder",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "DeletedGuards": "torch._dynamo.guards:DeletedGuardManagerWrapper",
+    "DispatchKey": "torch._C:DispatchKey",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "FakeTensor": "torch._subclasses:FakeTensor",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
     "KernelCallLine": "torch._inductor.codegen.wrapper:KernelCallLine",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "NeedsValue": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "NeedsValuesForShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "PointwiseSubgraph": "torch._inductor.subgraph_lowering:PointwiseSubgraphLowering",
     "Tracer": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     "TracingContext": "torch._guards:TracingContext",
@@ -43,6 +49,7 @@ _HOMES = {
     "dependencies": "torch._inductor.dependencies",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dynamo": "torch._dynamo",
+    "dynamo_rules": "torch._dynamo.trace_rules:get_torch_obj_rule_map",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "eval_frame": "torch._C:_dynamo:eval_frame",
     "flex_options": "torch.nn.attention.flex_attention:_apply_kernel_options",
@@ -54,14 +61,20 @@ _HOMES = {
     "inductor_decompositions": "torch._inductor.decomposition:select_decomp_table",
     "inductor_utils": "torch._inductor.utils",
     "ir": "torch._inductor.ir",
+    "is_fake": "torch._subclasses.fake_tensor:is_fake",
+    "joint_graph": "torch._inductor.fx_passes.joint_graph",
     "lowering": "torch._inductor.lowering",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "never_traced": "torch:_disable_dynamo",
     "pgo": "torch._dynamo.pgo",
+    "proxy_tensor": "torch.fx.experimental.proxy_tensor",
     "pytree": "torch.utils._pytree",
     "register_work": "torch._C._distributed_c10d:_register_work",
     "reset_cudagraph_trees": "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
     "resolve_process_group": "torch._C._distributed_c10d:_resolve_process_group",
+    "run_backward": "torch.autograd.graph:_engine_run_backward",
+    "scoped_library": "torch.library:_scoped_library",
+    "sdpa_priorities": "torch._C:_get_sdp_priority_order",
     "symmetric_memory": "torch.distributed._symmetric_memory",
     "sympy_functions": "torch.utils._sympy.functions",
     "trace_structured": "torch._logging:trace_structured",
@@ -70,6 +83,7 @@ _HOMES = {
     "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
     "without_autocast": "torch._C:_DisableAutocast",
 }
+DEVICE_GUARDS = "_ZN3c104impl26device_guard_impl_registryE"  # an array in libc10, by device type
 
 
 def __getattr__(name: str) -> Any:
@@ -104,6 +118,20 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     declared = op._schema.arguments if hasattr(op, "_schema") else ()
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     return [given.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op's decomposition in C++, whatever is registered in Python."""
+    return op._op_dk(__getattr__("DispatchKey").CompositeImplicitAutograd, *args, **kwargs)
+
+
+def forget_dispatch(op: Any) -> None:
+    """The Python dispatcher remembers which kernel each key led to."""
+    op._dispatch_cache.clear()
+
+
+def as_backward_pass(identity: int) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch("torch._C._current_graph_task_id", lambda: identity)
 
 
 def invalidate(entry: Any, tombstone: Any) -> None:

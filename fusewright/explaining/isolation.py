@@ -21,13 +21,13 @@ from fusewright.common import private_torch
 
 # An entry counts towards `recompile_limit` only in frames that have the objects which it was compiled for.
 _NO_FRAME_HAS = {"<fusewright>": weakref.ref(sys)}
-_ONE_AT_A_TIME = threading.RLock()  # what is set aside here belongs to the whole process
+ONE_AT_A_TIME = threading.RLock()  # what is set aside here belongs to the whole process
 
 
 @contextlib.contextmanager
 def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any], **how: Any) -> Iterator[Callable[..., Any]]:
     """Yields `torch.compile(model, backend=backend, **how)`, for a backend that equals no other."""
-    with _ONE_AT_A_TIME, contextlib.ExitStack() as scope:
+    with ONE_AT_A_TIME, contextlib.ExitStack() as scope:
         known = private_torch.convert_frame.input_codes
         entered = type(known)()
         scope.callback(_forget, backend, entered, known)

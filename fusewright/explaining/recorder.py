@@ -23,9 +23,9 @@ _EXPLANATION = re.compile(r"^\s*Explanation: (.+)", re.MULTILINE)
 
 
 class Recorder:
-    def __init__(self, model: Any = None, *, verify: bool = False) -> None:
+    def __init__(self, model: Any = None, *, verify: bool = False, target: str | None = None) -> None:
         self._names = ModuleNames(model)
-        self._verify = verify
+        self._verify, self._target = verify, target
         self._journals: list[Journal] = []
         self._graphs: list[GraphPair] = []
         self._breaks: dict[GraphBreak, None] = {}
@@ -63,7 +63,7 @@ class Recorder:
         sites = tuple(site for journal in self._journals for site in journal.sites())
         rewrites = tuple(rewrite for journal in self._journals for rewrite in journal.rewrites())
         failures = tuple(journal.failure for journal in self._journals if journal.failure)
-        return Report(output, sites, tuple(self._graphs), tuple(self._breaks), rewrites, failures)
+        return Report(output, sites, tuple(self._graphs), tuple(self._breaks), rewrites, failures, self._target)
 
 
 def _snapshot(graph: Graph) -> GraphModule:

@@ -108,10 +108,11 @@ class Target:
 
 
 _ASSUMED: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+IS_PREVIEW = contextvars.ContextVar("is_preview", default=False)  # the CPU then stays a CPU, and nothing may run
 
 
 def target_of(device: torch.device) -> Target:
-    if assumed := _ASSUMED.get():
+    if (assumed := _ASSUMED.get()) and not (device.type == "cpu" and IS_PREVIEW.get()):
         return assumed
     if device.type == "cuda" and "torch_xmlir" in sys.modules:  # Kunlun's torch poses as NVIDIA's
         return target_named("kunlun")

@@ -13,6 +13,7 @@ import torch
 from fusewright.common.errors import UnsupportedError
 from fusewright.common.source_digest import source_digest
 from fusewright.kernels import tuning
+from fusewright.kernels.targets import IS_PREVIEW
 from fusewright.lowerings.inductor import fused_ops
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.definition.provider import Provider
@@ -74,7 +75,7 @@ def store_for(device: torch.device) -> Store:
 
 
 def card_of(device: torch.device) -> str:
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if device.type != "cuda" or not torch.cuda.is_available() or IS_PREVIEW.get():
         raise UnsupportedError("it times only on an NVIDIA or AMD GPU that is present")
     return torch.cuda.get_device_name(device)
 

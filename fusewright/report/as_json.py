@@ -18,6 +18,7 @@ def document(report: Findings) -> str:
     content = {
         "format_version": VERSION,
         "torch": torch.__version__,
+        "target": report.target,
         "graphs": len(report.graphs),
         "counts": report.counts,
         "sites": list(map(_site, report.sites)),

@@ -26,6 +26,7 @@ class Findings:
     graph_breaks: tuple[GraphBreak, ...] = dataclasses.field(default=(), compare=False)
     _rewrites: tuple[Rewrite, ...] = dataclasses.field(default=(), compare=False)
     failures: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    target: str | None = None  # of a preview
 
     @property
     def counts(self) -> collections.Counter[str]:

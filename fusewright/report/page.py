@@ -38,7 +38,8 @@ def _report(report: Findings, style: Markup, opened: int = _MAX_OPEN) -> Markup:
     return tag(
         "div.fusewright",
         tag("style", style),
-        tag("h1", "fusewright report"),
+        tag("h1", text.title(report) if report.target else "fusewright report"),
+        tag("p.verdict", text.preview_note(report)) if report.target else None,
         tag("div.tiles", _tiles(report)),
         tag("p.verdict.wrong" if report.mismatches else "p.verdict", verdict) if verdict else None,
         [tag("p.verdict.wrong", failure) for failure in text.failures(report)],

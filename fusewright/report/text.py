@@ -15,8 +15,8 @@ _MAX_LISTED = 4
 
 
 def document(report: Findings) -> str:
-    summary = f"fusewright: {totals(report.sites)} in {counted(len(report.graphs), 'graph')}"
-    notes = "\n".join(filter(None, [_estimate(report.sites), verdict(report.sites)]))
+    summary = f"{title(report)}: {totals(report.sites)} in {counted(len(report.graphs), 'graph')}"
+    notes = "\n".join(filter(None, [_estimate(report.sites), verdict(report.sites), preview_note(report)]))
     return _paragraphs(summary, *failures(report), site_table(report.sites), _breaks(report.graph_breaks), notes)
 
 
@@ -26,12 +26,20 @@ def shortfall(report: Findings, wanted: Mapping[str, int]) -> str:
     misses = [site for site in report.sites if site.family in wanted and site.outcome == "declined"]
     found = [site for site in report.sites if site.family in wanted and site.outcome != "declined"]
     return _paragraphs(
-        "\n".join(f"fusewright: required {lack}" for lack in lacks),
+        "\n".join(f"{title(report)}: required {lack}" for lack in lacks),
         *failures(report),
         f"Near misses:\n{site_table(misses)}" if misses else "There is no near miss.",
         f"Found:\n{site_table(found)}" if found else "",
         _breaks(report.graph_breaks),
     )
+
+
+def title(report: Findings) -> str:
+    return f"fusewright preview for {report.target}" if report.target else "fusewright"
+
+
+def preview_note(report: Findings) -> str:
+    return f"This is a preview: it was traced as for {report.target}, and no kernel ran." if report.target else ""
 
 
 def totals(sites: Sequence[Site]) -> str:
@@ -97,8 +105,8 @@ def _estimate(sites: Sequence[Site]) -> str:
 
 
 def _breaks(breaks: Sequence[GraphBreak]) -> str:
-    title = f"{counted(len(breaks), 'graph break')}. A chain that a break cuts is not found."
-    return "\n".join([title, *_aligned([("", *each) for each in breaks])]) if breaks else ""
+    heading = f"{counted(len(breaks), 'graph break')}. A chain that a break cuts is not found."
+    return "\n".join([heading, *_aligned([("", *each) for each in breaks])]) if breaks else ""
 
 
 def _some(items: Sequence[str]) -> str:
