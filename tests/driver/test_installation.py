@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import CHECKOUT, pip, python, run
+from tests.support import CHECKOUT, DEVICE, pip, python, run
 
 ADALN = """
 import json, sys, torch
@@ -114,6 +114,6 @@ def test_without_triton_the_site_is_kept_and_the_bits_are_stock():
 @pytest.mark.slow
 def test_the_quickstart():
     printed = run(sys.executable, "examples/quickstart.py", cwd=CHECKOUT)
-    assert "qk_rope on" in printed
+    assert "qk_rope on triton" in printed
     assert "The result matches eager's" in printed
-    assert printed.count(" ms\n") == 3
+    assert ("fusewright preview for sm_90" in printed) == (DEVICE == "cpu")
