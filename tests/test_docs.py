@@ -16,6 +16,7 @@ from tests.support import CHECKOUT, DEVICE, assert_matches, rewritten, sampled
 
 PAGES = [page for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))] if snippets(page)]
 PAGES.remove(CHECKOUT / "docs/extending.md")  # tests/lowerings/extending runs it, with the packages that it needs
+PAGES.remove(CHECKOUT / "docs/recipes.md")  # and tests/test_recipes.py this
 
 
 @contextlib.contextmanager
