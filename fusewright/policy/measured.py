@@ -71,7 +71,7 @@ class Measured:
 
 def store_for(device: torch.device) -> Store:
     code = [source_digest(), tuning.loaded_tables(), *(provider.fingerprint() for provider in providers().values())]
-    return Store(card_of(device), repr((torch.__version__, torch.get_float32_matmul_precision(), code)))
+    return Store(card_of(device), repr((torch.__version__, torch.backends.cuda.matmul.fp32_precision, code)))
 
 
 def card_of(device: torch.device) -> str:

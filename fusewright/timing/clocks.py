@@ -1,5 +1,6 @@
 """Clocks. Each takes turns between the contenders, so that drift in the machine falls on all of them alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,11 +72,17 @@ def capture(calls: Sequence[Call], reset: Call = lambda: None) -> torch.cuda.CUD
     reset()
     graph = torch.cuda.CUDAGraph()
     outputs: dict[Call, Any] = {}  # each call keeps its own until it runs again, or all would share one buffer
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=_side_stream(torch.cuda.current_device()), capture_error_mode="thread_local"):
         for call in calls:
             outputs.pop(call, None)
             outputs[call] = call()
     return graph
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """torch's own belongs to the first GPU that captured. Each new one would get a workspace from cuBLAS."""
+    return torch.cuda.Stream(device)
 
 
 def event_pairs(count: int) -> list[list[torch.cuda.Event]]:

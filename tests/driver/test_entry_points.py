@@ -185,7 +185,7 @@ def test_only_and_skip(settings, families):
         ({"polcy": "always"}, "unknown setting 'polcy'; choose from only, skip, policy"),
         ({"only": ["rotary"]}, "unknown family 'rotary'; choose from rope, glu"),
         ({"skip": 3}, "skip takes a family or several"),
-        ({"policy": "never"}, "unknown policy 'never'; choose from profitable, always"),
+        ({"policy": "never"}, "unknown policy 'never'; choose from profitable, measured, always"),
         ({"provider": "hip"}, "unknown provider 'hip'; choose from triton"),
         ({"codegen": None}, "unknown codegen None"),
     ],

@@ -123,6 +123,23 @@ def test_a_trial_holds_the_neighbours_that_inductor_would_fuse_and_no_matmul(car
     assert all(text.count("rev.default") == text.count("amax.default") == 2 and "mm" not in text for text in graphs)
 
 
+INDICES = {
+    "offset": lambda x: (x[..., 0] > 9).long().cumsum(1) + 2 - 2,
+    "rounded": lambda x: (x[..., 0].abs().clamp_max(9) * 0.3).long(),
+    "counted": lambda x: (x > 9).sum(-1),
+}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("index_of", INDICES.values(), ids=INDICES)
+def test_an_index_is_in_range_whatever_a_trials_inputs_are(index_of, card, sites):
+    def fn(x, steering, table):
+        return adaln(x, table[index_of(steering)], table[0])
+
+    assert outcomes(sites(fn, operands()[0], operands()[0] * 0, randn(3, 16))) == ["fused"]
+    assert card.trials
+
+
 def a_decode_step():
     return (model := decoder("qwen3", torch.float32, DEVICE)), [], step_arguments(model, batch=2)
 

@@ -53,6 +53,7 @@ def best_lanes(row, WIDTH: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexp
 @triton.jit
 def in_best_groups(
     row, GROUPS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, SUMMED: tl.constexpr, KEPT: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     # fmt: on
     lanes, ordinals, scores = tl.arange(0, row.shape[0]), to_ordinal(row), tl.zeros((BLOCK,), tl.float32)
@@ -64,5 +65,6 @@ def in_best_groups(
             if place + 1 < SUMMED:
                 left = tl.where(lanes == tl.min(tl.where(left == largest, lanes, GROUPS * SIZE), 0), _BELOW_ALL, left)
         scores = tl.where(tl.arange(0, BLOCK) == group, score, scores)
+    scores = scores.to(PRECISION).to(tl.float32)
     kept = tl.where(tl.arange(0, BLOCK) < KEPT, best_lanes(scores, GROUPS, KEPT, BLOCK), -1)
     return tl.max((kept[:, None] == lanes[None, :] // SIZE).to(tl.int32), 0) != 0

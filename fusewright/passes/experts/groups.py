@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fusewright.common.sizes import hint, same, same_shape
 from fusewright.ops.stages.experts.routing import InBestGroups
+from fusewright.ops.stages.pointwise import ROUNDINGS
 from fusewright.passes.algebra.arithmetic import number
 from fusewright.passes.algebra.axis_maps import regrouped
 from fusewright.passes.algebra.lanes import UntraceableError
@@ -42,14 +42,14 @@ def masking_at(node: Any) -> tuple[InBestGroups, set[Node]] | None:
         top = _choice_behind(source(hidden), shape(node))
     except UntraceableError:
         return None
-    if top is None or not is_tensor(x) or dtype(x) != torch.float32 or (scored := _scored(source(top))) is None:
+    if top is None or not is_tensor(x) or dtype(x) not in ROUNDINGS or (scored := _scored(source(top))) is None:
         return None
     grouped, summed = scored
     *_, groups, size = shape(grouped)
     is_of_x = flattened(grouped) is flattened(x) and same_shape(shape(x), [*shape(grouped)[:-2], groups * size])
     if not is_of_x or not same_shape(shape(x), shape(node)) or not all(same(n, hint(n)) for n in (groups, size)):
         return None
-    stage = InBestGroups(x, hint(groups), hint(size), summed, hint(example(top.args[1])), filled)
+    stage = InBestGroups(x, hint(groups), hint(size), summed, hint(example(top.args[1])), filled, dtype(x))
     return stage, _between(x, hidden)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusewright.common.sizes import Size, hint, may_be_within, same, same_shape
-from fusewright.passes.algebra.arithmetic import holds, number
+from fusewright.common.sizes import Size, may_be_within, same, same_shape
+from fusewright.passes.algebra.arithmetic import holds
 from fusewright.passes.algebra.axis_maps import AxisMap, moved_from, regrouped
 from fusewright.passes.algebra.lanes import UntraceableError
 from fusewright.passes.attention.readings import is_cast
@@ -108,8 +108,13 @@ def rows_taken(node: Any) -> tuple[Node, Node] | None:
     op = op_of(node)
     if op is aten.index and len(node.args[1]) == 1 and dtype(node.args[1][0]) in INDICES:
         return source(node), node.args[1][0]
-    is_by_rows = op is aten.index_select or (op is aten.gather and len(shape(node)) == 1)
-    return (source(node), node.args[2]) if is_by_rows and node.args[1] in (0, -len(shape(node))) else None
+    if op not in (aten.index_select, aten.gather) or node.args[1] not in (0, -len(shape(node))):
+        return None
+    if op is aten.index_select or len(shape(node)) == 1:
+        return source(node), node.args[2]
+    index = _for_whole_rows(node.args[2], node)
+    is_whole = index is not None and same_shape(shape(node)[1:], shape(source(node))[1:])
+    return (source(node), index) if is_whole and len(shape(index)) == 1 else None
 
 
 def rows_put(node: Any) -> tuple[Node, Node, Node, bool] | None:
@@ -135,11 +140,9 @@ def rows_put(node: Any) -> tuple[Node, Node, Node, bool] | None:
 
 def _for_whole_rows(index: Node, rows: Node) -> Any:
     """A scatter's index has an element for each of the rows' elements."""
-    places = behind(index)
-    is_by_row = places.with_axes(places.axes[:1]).keeps_order and not any(
-        d.place for own in places.axes[1:] for d in own
-    )
-    return places.base if is_by_row and same_shape(shape(index), shape(rows)) else None
+    if not same_shape(shape(index), shape(rows)):
+        return None
+    return index if len(shape(index)) == 1 else behind(index).base if runs_along(behind(index), 0) else None
 
 
 def sort_of(order: Node, place: int = 1) -> Node | None:
@@ -180,25 +183,10 @@ def is_a_count(node: Any) -> bool:
     return bool(getattr(node, "target", None) is aten.arange.default)
 
 
-def counted_by(offsets: Node, experts: Size) -> Node | None:
-    """The experts' numbers before any sort, if the offsets are where each expert's sorted pairs end."""
-    running = _uncast(offsets)
-    if op_of(running) is not aten.cumsum or not same_shape(shape(running), [experts]) or not _counts_exactly(running):
-        return None
-    counts = _uncast(source(running))
-    if op_of(counts) is aten.histc:
-        numbers = _uncast(source(counts))
-        low, high = example(argument(counts, 2, "min", 0)), example(argument(counts, 3, "max", 0))
-        ends_at_the_last = same(high, experts - 1) or (same(high, experts) and is_below(numbers, experts))
-        fits = same(low, 0) and ends_at_the_last and hint(experts) > 1
-    elif put := rows_put(counts):
-        zeros, numbers, ones, is_added = put
-        fits = is_added and number(zeros) == 0 and number(behind(ones).base) == 1
-    else:
-        return None
-    if not fits or dtype(numbers) not in INDICES or not _counts_exactly(counts):
-        return None
-    return unsorted(numbers) or flattened(numbers)
+def runs_along(places: AxisMap, axis: int) -> bool:
+    """Whether that axis counts through the whole base in its order, and the others only repeat."""
+    others = (digit for own, digits in enumerate(places.axes) if own != axis % len(places.axes) for digit in digits)
+    return places.with_axes([places.axes[axis]]).keeps_order and not any(digit.place for digit in others)
 
 
 def unsorted(numbers: Node, sort: Node | None = None) -> Node | None:
@@ -208,13 +196,3 @@ def unsorted(numbers: Node, sort: Node | None = None) -> Node | None:
     if taken and (by := sort_of(taken[1])) and flattened(source(by)) is flattened(taken[0]):
         own = by
     return flattened(source(own)) if own and sort in (None, own) else None
-
-
-def _uncast(node: Node) -> Any:
-    while op_of(node := flattened(node)) in kinds.CASTS and _counts_exactly(node):
-        node = source(node)
-    return node
-
-
-def _counts_exactly(node: Node) -> bool:
-    return dtype(node).itemsize >= 4

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fusewright.common.sizes import Size, count, hint, is_data_dependent
+from fusewright.common import private_torch
+from fusewright.common.sizes import Size, count, hint, is_data_dependent, same
 from fusewright.ops.stages.experts.routed import Combined
 from fusewright.ops.stages.pointwise import Pointwise
 from fusewright.ops.stages.stage import Operand
@@ -23,7 +24,7 @@ from fusewright.passes.experts.pairs import Pairs, unsorting
 from fusewright.passes.experts.products import RoutedMatmul, routed_at, with_vectors
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import Value, argument, aten, op_of, shape, source
+from fusewright.passes.graph.values import Value, argument, aten, call, op_of, reshape, shape, source
 from fusewright.passes.matmul.products import PRODUCTS, product_at
 from fusewright.passes.rewriting.region import DeclinedError, between
 from fusewright.passes.sites.family import Family, Precedence
@@ -43,13 +44,15 @@ class Experts(Match):
     pairs: Pairs
     inside: frozenset[Node]
     glus: Sequence[Match]  # which are computed inside it
+    order: Node | None = None  # where the root holds sorted pairs, the indices that sort them
 
     def claims(self, facts: GraphFacts) -> Collection[Node]:
         return self.root, *self.pairs.starts
 
     def draft(self, facts: GraphFacts) -> Draft:
+        derived = {self.root: self._sorted} if self.order else None
         return Draft(
-            [Output(self.stage, [self.root])],
+            [Output(self.stage, [self.root], derived=derived)],
             self.sizes,
             [*self.glus, self],
             self.pairs.pinned,
@@ -58,11 +61,14 @@ class Experts(Match):
             absorbed=self.inside - {self.root},
         )
 
-    def layers(self, alone: Draft) -> Draft:
-        return alone
+    def _sorted(self, result: Value) -> Value:
+        return call(aten.index.Tensor, reshape(result, shape(self.root)), [self.order])
+
+    def layers(self, alone: Draft) -> Draft | None:
+        return None if self.order else alone
 
     def offers(self, alone: Draft) -> Mapping[Value, Draft]:
-        return {self.root: alone}
+        return {} if self.order else {self.root: alone}
 
 
 class _Sum(NamedTuple):
@@ -83,8 +89,7 @@ def recognise(facts: GraphFacts, glus: Sequence[Match]) -> Iterator[Match | Near
     carried, sums = _followed(products, facts)
     by_root, covered, misses = {glu.root: glu for glu in glus}, set[Node](), dict[Node, NearMiss]()
 
-    # Where the sum cannot be read, a site ends at the last tensor that has its pairs in the tokens' order.
-    ends = [node for node in carried if (not products[node].is_grouped if node in products else unsorting(node))]
+    ends = [node for node in carried if node in products or unsorting(node)]  # for where the sum cannot be read
     for root in sorted({*sums, *ends}, reverse=True):
         if root not in covered:
             last = sums.get(root) or carried[root]
@@ -97,7 +102,7 @@ def recognise(facts: GraphFacts, glus: Sequence[Match]) -> Iterator[Match | Near
     inputs = {own.x.base for own in products.values()}
     feeding = {last for node, last in carried.items() if node in inputs}
     for node in (node for node in products if node not in covered and node not in feeding):  # once for a mixture
-        yield misses.get(node) or NearMiss(Experts.family, node, "its rows are not put back in the tokens' order")
+        yield misses.get(node) or NearMiss(Experts.family, node, "it has no result for any token")
     for chosen in dict.fromkeys(own.chosen for own in products.values() if _has_few_tokens(own)):
         yield from filter(None, [guarded(Experts.family, chosen, routers.behind_the_choices, chosen, facts)])
 
@@ -164,11 +169,13 @@ def _read(
     root: Node, like: RoutedMatmul, carried: Collection[Node], glus: Mapping[Node, Match], facts: GraphFacts
 ) -> Experts | None:
     *outer, last = shape(like.chosen) or [1]
-    whole = _Sum(math.prod(outer) if outer else last, last if outer else 1, [AxisMap.of(root)])
+    choices = last if outer and same(last, hint(last)) else 1
+    order = _order_of(like, root, facts) if kinds.is_grouped_matmul(root) else None
+    whole = _Sum(math.prod(outer) * last // choices, choices, [AxisMap.of(root)], order and source(order))
     total = whole if root in carried else _sum_at(root, carried)
     if total is None or hint(total.tokens) * hint(total.choices) != count(shape(like.chosen)) or not is_float(root):
         return None
-    if not count(shape(root)) or is_data_dependent(total.tokens):
+    if not count(shape(root)) or is_data_dependent(total.tokens) or _may_be_a_length(total):
         return None
     if hint(total.tokens) > MOST_TOKENS:
         raise DeclinedError(f"it has over {MOST_TOKENS} tokens")
@@ -182,7 +189,20 @@ def _read(
     if total.addend is not None and number(total.addend) != 0:
         stage = Pointwise("add", (total.addend, stage))
     inside = frozenset({*between(pairs.starts, [], [root, *pairs.starts], facts), *pairs.starts, root})
-    return Experts(root, stage, sizes, pairs, inside, [glus[node] for node in sorted(inside) if node in glus])
+    return Experts(root, stage, sizes, pairs, inside, [glus[node] for node in sorted(inside) if node in glus], order)
+
+
+def _order_of(product: RoutedMatmul, matmul: Node, facts: GraphFacts) -> Node:
+    for order in (user for sort in facts.calls([aten.sort]) for user in sort.users if user < matmul):
+        if (sort := indices.sort_of(order)) and indices.flattened(source(sort)) is product.chosen:
+            return order
+    raise DeclinedError("its rows are not sorted by the experts that its offsets count")
+
+
+def _may_be_a_length(total: _Sum) -> bool:
+    """The kernels are compiled for one number of choices. With `dynamic=True`, every size of an input is symbolic."""
+    is_known_to_vary = private_torch.dynamo.config.assume_static_by_default or same(total.tokens, hint(total.tokens))
+    return not same(total.choices, hint(total.choices)) and bool(is_known_to_vary)
 
 
 def _sum_at(node: Node, carried: Collection[Node]) -> _Sum | None:

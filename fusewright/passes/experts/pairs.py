@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusewright.common import private_torch
 from fusewright.common.sizes import Size, count, hint, same
 from fusewright.ops.stages.experts.routed import ExpertVector, Routed
 from fusewright.ops.stages.pointwise import Pointwise
@@ -68,7 +69,7 @@ class Pairs:
         if places.base not in self._carried:
             return self._vector(places, sort, lanes) or _taken(self._in_memory(places, sort), lanes)
         if not places.keeps_order:
-            raise DeclinedError("the experts' results are rearranged")
+            raise DeclinedError("the experts' results are rearranged, or reduced along their lanes")
         return self._read(places.base, sort, lanes)
 
     def _by_pair(self, places: AxisMap) -> AxisMap:
@@ -102,8 +103,9 @@ class Pairs:
         is_sorted_alike = sort is None or self._is_chosen(source(sort), None)
         if product.is_grouped != (sort is not None) or not is_sorted_alike or not self._is_chosen(product.chosen, None):
             raise DeclinedError("the rows of its matmuls are not in the order of the same choices")
-        if dtype(product.x.base) != dtype(product.weight):
-            raise DeclinedError("its input is wider than its weights")
+        is_decomposed = op_of(node) is aten.sum and private_torch.inductor_config.coordinate_descent_tuning
+        if {dtype(product.x.base), dtype(product.weight if is_decomposed else node)} != {dtype(product.weight)}:
+            raise DeclinedError("its input or its product is wider than its weights")
         self.starts.append(node)
         self.pinned |= symbols(shape(product.weight))
         key = self._facts.key(product.x.base), sort, tuple(digit.place for digit in product.x.digits)

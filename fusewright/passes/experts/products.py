@@ -11,7 +11,8 @@ from fusewright.common.sizes import count, same
 from fusewright.passes.algebra.arithmetic import is_float
 from fusewright.passes.algebra.axis_maps import AxisMap, regrouped, repeat, size_of
 from fusewright.passes.algebra.lanes import UntraceableError
-from fusewright.passes.experts.indices import behind, counted_by, flattened, rows_taken
+from fusewright.passes.experts.indices import behind, flattened, rows_taken
+from fusewright.passes.experts.offsets import counted_by
 from fusewright.passes.graph import kinds, memo
 from fusewright.passes.graph.values import Value, argument, dtype, permute, shape
 from fusewright.passes.matmul.linear_layers import is_parameter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from torch.fx.node import map_aggregate
 from fusewright.common.errors import UnsupportedError
 from fusewright.common.sizes import hint, is_data_dependent
 from fusewright.passes.graph import kinds, lifetimes
-from fusewright.passes.graph.values import Expr, Value, aten, dtype, example, is_tensor, op_of, source
+from fusewright.passes.graph.values import Expr, Value, aten, dtype, example, is_tensor, op_of, prims, source
 from fusewright.passes.matmul.products import PRODUCTS
 from fusewright.passes.rewriting.fusion import Fusion
 
 _REACH = 64  # neighbours on either side
 _HEAVY = PRODUCTS - {aten.sum} | kinds.ATTENTIONS | {aten.addmm, aten._int_mm, aten._scaled_mm, aten.convolution}
+_IN_RANGE = {operator.getitem, prims.iota, aten.empty, aten.index_put, aten.div, aten.clamp_min, aten.clamp_max}
+_IN_RANGE |= kinds.FILLS | {aten.histc, aten.scatter_add, aten.searchsorted}
 
 
 class Input(NamedTuple):
@@ -75,7 +78,7 @@ def _with_consumers(own: set[Node], roots: Collection[Node]) -> set[Node]:
 
 
 def _with_producers(own: set[Node], written: Collection[Node]) -> set[Node]:
-    """Views, the light work that nothing else needs, and all that computes an index, so that it is in range."""
+    """Views, the light work that nothing else needs, and what spreads an index over its range."""
     found, pending = set(own), {x for node in own for x in node.all_input_nodes} - own
     while pending:
         pending.remove(node := max(pending))
@@ -84,11 +87,25 @@ def _with_producers(own: set[Node], written: Collection[Node]) -> set[Node]:
         kind = dtype(node) if is_tensor(node) else None  # None for a call with several results
         is_private = found.issuperset(kinds.readers(node)) and node not in written and len(found) < len(own) + _REACH
         is_light = kinds.is_fusible(node) or kind is None or not _comes_from_a_heavy_call(node)
-        is_an_index = kind in (torch.int32, torch.int64) and is_light
-        if kind is None or kinds.is_view(node) or is_an_index or (is_private and is_light and kind != torch.bool):
+        is_wanted = _stays_in_range(node) if kind in (torch.int32, torch.int64) else is_private and kind != torch.bool
+        if kind is None or kinds.is_view(node) or (is_wanted and is_light):
             found.add(node)
             pending.update(x for x in node.all_input_nodes if x not in found)
     return found
+
+
+def _stays_in_range(index: Node) -> bool:
+    """Whatever the made-up inputs are. A wild index would end the GPU's context, so any other is an input of zeros."""
+    if op_of(index) in kinds.CASTS or op_of(index) is aten.cumsum:
+        is_narrowed = op_of(index) in kinds.CASTS and dtype(source(index)) in (torch.int32, torch.int64)
+        return is_narrowed or _is_a_count(source(index))
+    return op_of(index) in _IN_RANGE or kinds.is_move(index)
+
+
+def _is_a_count(node: Node) -> bool:
+    """Of each expert's pairs, which the offsets of a grouped matmul are made of."""
+    is_summed = op_of(node) in kinds.CASTS or op_of(node) is aten.cumsum
+    return _is_a_count(source(node)) if is_summed else op_of(node) in (aten.histc, aten.scatter_add)
 
 
 def _comes_from_a_heavy_call(node: Node) -> bool:

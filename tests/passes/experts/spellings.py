@@ -94,5 +94,18 @@ def sorted_and_sorted_back(x, chosen, shares, up, down):
     return (each[order.argsort()].view(*chosen.shape, -1) * shares[..., None]).sum(1)
 
 
+def sorted_with_offsets(ends_of):
+    def mixture(x, chosen, shares, up, down):
+        numbers, order, _ = sorted_pairs(chosen)
+        ends, tokens = ends_of(numbers).int(), (order // chosen.shape[1])[:, None].expand(-1, WIDTH)
+        each = grouped_mm(swiglu(grouped_mm(x.gather(0, tokens), up, ends)), down, ends)
+        return torch.zeros_like(x).scatter_add(0, tokens, each)
+
+    return mixture
+
+
+searched = sorted_with_offsets(lambda n: torch.searchsorted(n, torch.arange(EXPERTS, device=n.device), right=True))
+compared = sorted_with_offsets(lambda n: (n[:, None] == torch.arange(EXPERTS, device=n.device)).sum(0).cumsum(0))
+
 GATHERED = broadcast_matmul, einsum, no_gate, weighted_first, weighted_between, pairs_of_columns, transposed_with_biases
-SORTED = sorted_and_added, sorted_and_scattered, sorted_and_sorted_back
+SORTED = sorted_and_added, sorted_and_scattered, sorted_and_sorted_back, searched, compared

@@ -116,6 +116,12 @@ def test_ties_and_nan_give_the_first_experts(name):
     assert report.output[0].tolist() == [list(range(CHOICES))] * 3
 
 
+def test_groups_in_sixteen_bits_are_part_of_the_op():
+    inputs = (x.bfloat16() for x in operands(2))
+    report = rewritten(with_experts(ROUTERS["the two best of two groups"]), *inputs, provider="triton")
+    assert "topk.default" not in report.graphs[0].after.code
+
+
 def test_sixteen_bit_scores_are_rounded_as_in_eager():
     logits, bias, *others = (x.bfloat16() for x in operands(64))
     report = fusewright.explain(with_experts(biased), **ALWAYS, provider="triton")(logits, bias * 0 + 1, *others)

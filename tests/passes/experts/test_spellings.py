@@ -92,6 +92,36 @@ def test_a_step_with_no_stage_splits_a_gathered_mixture_in_two():
     assert outcomes(rewritten(normed, *operands(), provider="triton")) == ["fused"] * 2
 
 
+def test_a_norm_on_the_sorted_results_keeps_only_the_sort():
+    def normed(x, chosen, shares, up, down):
+        _, order, ends = spellings.sorted_pairs(chosen)
+        each = spellings.grouped_mm(swiglu(spellings.grouped_mm(x[order // 2], up, ends)), down, ends)
+        return F.layer_norm(each + 1, [spellings.WIDTH])[order.argsort()].view(3, 2, -1).sum(1)
+
+    report = rewritten(normed, *operands(dtype=BF16), provider="triton")
+    assert outcomes(report) == ["fused"]
+    assert "grouped_mm" not in report.graphs[0].after.code
+
+
+def test_a_product_that_is_asked_for_in_float32():
+    def widened(x, chosen, shares, up, down):
+        return times(up[chosen].float(), x[:, None].float()).sum(1)
+
+    assert outcomes(rewritten(widened, *operands(dtype=BF16), precision=torch.float32)) == ["declined"]
+
+
+def test_one_expert_for_each_token_of_any_length():
+    def top_one(x, chosen, weights):
+        return times(weights[chosen], x)
+
+    compiled, weights = torch.compile(top_one, backend=fusewright.backend(**ALWAYS)), operands()[3]
+    for length, stance in ((3, "default"), (4, "default"), (5, "fail_on_recompile")):
+        x, chosen = (own.unflatten(0, (2, length)) for own in operands(2 * length)[:2])
+        with torch.compiler.set_stance(stance), executed_ops() as ran:
+            assert_matches(compiled(x, chosen[..., 0], weights), top_one(x, chosen[..., 0], weights))
+    assert ran == {"chain": 1}
+
+
 def test_a_sum_over_the_tokens_is_not_one_over_the_choices():
     def over_tokens(x, chosen, shares, up, down):
         return (times(down[chosen], swiglu(times(up[chosen], x[:, None]))) * shares[..., None]).sum(0)

@@ -85,15 +85,23 @@ class InBestGroups(RouterStage):
     summed: int
     kept: int
     fill: float
+    precision: torch.dtype = torch.float32  # of those sums
 
     def compute(self, x: Tensor) -> Tensor:
         grouped = x.unflatten(-1, (self.groups, self.size))
-        scores = grouped.topk(self.summed).values.sum(-1)
+        scores = grouped.topk(self.summed).values.sum(-1).to(self.precision)
         is_kept = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(self.kept, sorted=False)[1], True)
         return grouped.where(is_kept.unsqueeze(-1), self.fill).flatten(-2)
 
     def on_device(self, x: Term) -> Term:
-        sizes = self.groups, power_of_two_above(self.groups), self.size, self.summed, self.kept
+        sizes = (
+            self.groups,
+            power_of_two_above(self.groups),
+            self.size,
+            self.summed,
+            self.kept,
+            f"tl.{str(self.precision).removeprefix('torch.')}",
+        )
         return code(f"tl.where(in_best_groups({{0}}, {', '.join(map(str, sizes))}), {{0}}, {{1}})", x, self.fill)
 
     def describe(self, x: Shaped) -> Described:
