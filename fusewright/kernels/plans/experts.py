@@ -1,4 +1,4 @@
-"""Launch plans for the experts skeleton: one launch for each layer, and with several tokens one for the sum."""
+"""Launch plans for the experts skeleton: one launch for each layer. Several tokens also take a sort and a sum."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ from fusewright.kernels.plans.precision import precision_for
 from fusewright.kernels.source import pure_function
 from fusewright.kernels.targets import Family
 from fusewright.kernels.terms import Load, OfExpert, OverChoices, Product, RoutedProduct, Term, Write
-from fusewright.kernels.triton.experts import fusewright_experts, fusewright_experts_of_one_token
+from fusewright.kernels.triton.experts import (
+    fusewright_experts,
+    fusewright_experts_of_one_token,
+    fusewright_pairs_by_expert,
+)
 from fusewright.kernels.tuning import experts as tiles
 from fusewright.kernels.tuning.matmul import Problem
 
 _DEEPEST, _MOST_HELD = 32768, 16  # for one token, whose loop is unrolled
-_FEWEST_PAIRS, _MOST_PAIRS = 32, 512  # that a program looks through at a time
+_PAIRS, _SORTING_WARPS = 512, 4  # that a program looks through at a time
 
 
 def plan(writes: Sequence[Write], table: str) -> Iterator[Launch]:
@@ -92,7 +96,8 @@ class _Shared:
 class _Layer:
     """Products of one x, and the work on them for each pair."""
 
-    def __init__(self, value: Term) -> None:
+    def __init__(self, value: Term, sorts: dict[Any, dict[str, Tensor]] | None = None) -> None:
+        self._sorts = {} if sorts is None else sorts  # that the layers before it have launched
         self._value, self._products = value, terms.of_kind(RoutedProduct, [value])
         self._operands: list[Any] = [term for term in terms.in_order([value]) if isinstance(term, Load | OfExpert)]
         _check_is_pointwise(value, (Load, OfExpert, RoutedProduct), bool(self._products))
@@ -102,6 +107,7 @@ class _Layer:
         self._experts, _, self._depth = map(strides.constant, first.weight.shape)
         if not all(map(self._is_alike, [*self._products, *self._operands])):
             raise UnsupportedError("the products that meet differ in their input, their experts or their size")
+        self._slots = self._experts + first.may_be_absent
         self._is_transposed = not same(self.weight.stride(2), 1)
         is_small = 0 < self._depth <= _DEEPEST and self._choices <= _MOST_HELD
         self.is_one_token = same(self._tokens, 1) and is_small and not self._is_transposed
@@ -123,23 +129,30 @@ class _Layer:
         self, out: Tensor, after_the_sum: Term | None = None, shared: _Shared | None = None
     ) -> Iterator[Launch]:
         if isinstance(x := self._first.x, Term):
-            earlier = _Layer(x)
+            earlier = _Layer(x, self._sorts)
             yield from earlier.launches(x := earlier.scratch(self.weight.dtype), None, shared and shared.earlier())
         chosen, pairs = self._first.chosen, [self._tokens, self._choices]
-        arguments = {
+        routing = {"chosen": (chosen, *chosen.stride()), "EXPERTS": self._experts, "CHOICES": self._choices}
+        routing["MAY_BE_ABSENT"] = self._first.may_be_absent
+        arguments = routing | {
             "x": (x, *strides.strides_over([*pairs, self._depth], x)),
-            "chosen": (chosen, *chosen.stride()),
             "operands": tuple(self._operand(term, [*pairs, self._columns]) for term in self._operands),
             "out": (Written(out), *out.stride()),
             "columns": Constant(self._columns),
-            "EXPERTS": self._experts,
-            "CHOICES": self._choices,
-            "MAY_BE_ABSENT": self._first.may_be_absent,
             "DEPTH": self._depth,
         }
-        if shared and not self.is_one_token:
+        if self.is_one_token:
+            yield self._of_one_token(arguments, after_the_sum, shared)
+            return
+        if shared:
             raise UnsupportedError("a shared expert joins the launches of one token alone")
-        yield self._of_one_token(arguments, after_the_sum, shared) if self.is_one_token else self._by_expert(arguments)
+        if (key := (id(chosen), self._experts, self._first.may_be_absent)) not in self._sorts:
+            sizes = {"order": self._tokens * self._choices, "spans": 2 * self._slots}
+            self._sorts[key] = {name: chosen.new_empty(size, dtype=torch.int32) for name, size in sizes.items()}
+            routing |= {name: Written(own) for name, own in self._sorts[key].items()}
+            routing |= {"tokens": self._tokens, "BLOCK": _PAIRS}
+            yield Launch(fusewright_pairs_by_expert, self._slots, _SORTING_WARPS, routing)
+        yield self._by_expert(arguments | self._sorts[key])
 
     def _of_one_token(self, arguments: dict[str, Any], after_the_sum: Term | None, shared: _Shared | None) -> Launch:
         held = power_of_two_above(self._choices) if after_the_sum else 1
@@ -169,13 +182,12 @@ class _Layer:
             arguments |= {"IS_INTERLEAVED": True}
         arguments |= {"tokens": self._tokens, "BY_PAIR": by_pair, "PRECISION": precision_for(self.weight.dtype, device)}
         arguments |= {"BLOCK_M": tile.block_size_m, "BLOCK_N": tile.block_size_n, "BLOCK_K": tile.block_size_k}
-        arguments["BLOCK_P"] = min(max(power_of_two_above(hint(pairs)), _FEWEST_PAIRS), _MOST_PAIRS)
-        slots = pairs if by_pair else self._experts + self._first.may_be_absent
-        programs = slots * blocks(self._columns, tile.block_size_n)
+        programs = (pairs if by_pair else self._slots) * blocks(self._columns, tile.block_size_n)
         return Launch(fusewright_experts, programs, tile.num_warps, arguments, options={"num_stages": tile.num_stages})
 
     def _problem(self, rows: int) -> Problem:
-        return Problem(rows, self._columns, self._depth, self.weight.element_size(), 4, len(self._products))
+        sizes = rows, self._columns, self._depth, self.weight.element_size(), 4
+        return Problem(*sizes, len(self._products), self._is_transposed)
 
     def _weights(self, products: Sequence[RoutedProduct]) -> dict[str, Any]:
         epilogue = pure_function(self._value, {"sums": products, "values": self._operands})

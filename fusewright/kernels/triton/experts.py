@@ -16,11 +16,33 @@ _DEPTH, _BLOCK_K, _EPILOGUE = map(tl.constexpr, range(3))  # in `SHARED`
 
 # fmt: off
 @triton.jit
+def fusewright_pairs_by_expert(
+    chosen, order, spans, tokens,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, BLOCK: tl.constexpr,
+):
+    # fmt: on
+    """A program lists one expert's pairs in `order`, after those of the lower experts, and notes where in `spans`."""
+    own, end, pair = tl.program_id(0), 0, tl.arange(0, BLOCK)
+    for start in range(0, tokens * CHOICES, BLOCK):
+        exists = start + pair < tokens * CHOICES
+        expert = _expert_of(chosen, start + pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT)
+        end += tl.sum((exists & (expert < own)).to(tl.int32))
+    tl.store(spans + 2 * own, end)
+    for start in range(0, tokens * CHOICES, BLOCK):
+        exists = start + pair < tokens * CHOICES
+        is_own = exists & (_expert_of(chosen, start + pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT) == own)
+        tl.store(order + end + tl.cumsum(is_own.to(tl.int32), 0) - 1, start + pair, mask=is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(spans + 2 * own + 1, end)
+
+
+# fmt: off
+@triton.jit
 def fusewright_experts(
-    x, weights, chosen, operands, out, tokens, columns, EPILOGUE,
+    x, weights, chosen, order, spans, operands, out, tokens, columns, EPILOGUE,
     EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, DEPTH: tl.constexpr,
     BY_PAIR: tl.constexpr, IS_INTERLEAVED: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
     # fmt: on
     """A program serves every pair of one expert for a block of columns, and reads no weights if there is none.
@@ -31,21 +53,19 @@ def fusewright_experts(
     slot, block = tl.program_id(0) // across, tl.program_id(0) % across
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     expert = _expert_of(chosen, slot, True, EXPERTS, CHOICES, MAY_BE_ABSENT) if BY_PAIR else slot
-    done, total = 0, 1
-    while done < total:
-        pair, total = _pairs_of(expert, chosen, tokens, done, EXPERTS, CHOICES, MAY_BE_ABSENT, BLOCK_M, BLOCK_P)
-        valid = tl.arange(0, BLOCK_M)[:, None] < total - done
-        if BY_PAIR:
-            total = tl.where((done > 0) | (tl.min(tl.where(valid, pair, slot)) == slot), total, 0)
-        if done < total:
-            token, choice, inside = pair // CHOICES, pair % CHOICES, valid & (column < columns)
-            values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), inside)
-            inputs = x[0] + choice * x[2], x[1], x[3]
-            given = inputs, _of_expert(weights, expert), tl.where(valid, token, tokens), tokens
-            present = tl.where(expert < EXPERTS, columns, 0)
-            sums = _sums(given, block, present, DEPTH, IS_INTERLEAVED, PRECISION, BLOCK_N, BLOCK_K)
-            sums = _zero_unless(expert < EXPERTS, sums)
-            _store(out, EPILOGUE(sums, values), token, choice, column, inside)
+    done, end = tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1)
+    if BY_PAIR:
+        end = tl.where(tl.load(order + done) == slot, end, 0)
+    while done < end:
+        place = done + tl.arange(0, BLOCK_M)[:, None]
+        pair = tl.load(order + place, mask=place < end, other=0)
+        token, choice, inside = pair // CHOICES, pair % CHOICES, (place < end) & (column < columns)
+        values = _load_values(operands, token, choice, column, tl.minimum(expert, EXPERTS - 1), inside)
+        inputs = x[0] + choice * x[2], x[1], x[3]
+        given = inputs, _of_expert(weights, expert), tl.where(place < end, token, tokens), tokens
+        present = tl.where(expert < EXPERTS, columns, 0)
+        sums = _sums(given, block, present, DEPTH, IS_INTERLEAVED, PRECISION, BLOCK_N, BLOCK_K)
+        _store(out, EPILOGUE(_zero_unless(expert < EXPERTS, sums), values), token, choice, column, inside)
         done += BLOCK_M
 
 
@@ -112,25 +132,6 @@ def _expert_of(chosen, pair, valid, EXPERTS: tl.constexpr, CHOICES: tl.constexpr
         expert = tl.where(expert < 0, expert + EXPERTS, expert)
         tl.device_assert((expert >= 0) & (expert < EXPERTS), "fusewright: index out of range")
     return tl.where((expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
-
-
-# fmt: off
-@triton.jit
-def _pairs_of(
-    expert, chosen, tokens, done,
-    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, MAY_BE_ABSENT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
-    """The next of an expert's pairs after those that are `done`, as a column, and how many it has in all."""
-    wanted, found, total, start = done + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, 1), tl.int32), 0, 0
-    while start < tokens * CHOICES:
-        pair = start + tl.arange(0, BLOCK)
-        exists = pair < tokens * CHOICES
-        is_own = (exists & (_expert_of(chosen, pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT) == expert)).to(tl.int32)
-        rank = tl.where(is_own != 0, total + tl.cumsum(is_own, 0) - 1, -1)
-        found += tl.sum(tl.where(rank[None, :] == wanted, pair[None, :], 0), 1, keep_dims=True)
-        total, start = total + tl.sum(is_own, 0), start + BLOCK
-    return found, total
 
 
 # fmt: off

@@ -26,5 +26,7 @@ def for_one_token(problem: Problem, choices: int, family: Family) -> MatmulTile:
 def for_each_expert(problem: Problem, units: int, family: Family) -> MatmulTile:
     """`problem.rows` is an expert's mean number of pairs. One with more than the tile holds reads its weights again."""
     rows = min(max(power_of_two_above(2 * problem.rows), _FEWEST_ROWS), _MOST_ROWS)
-    tile = MatmulTile(rows, 64, 128 // problem.weights, num_warps=_WARPS, num_stages=4, is_for_one_shape=True)
+    # Loads are longest along the axis that lies side by side.
+    columns, depth = (64, 128 // problem.weights) if problem.is_transposed else (64 // problem.weights, 128)
+    tile = MatmulTile(rows, columns, depth, num_warps=_WARPS, num_stages=4, is_for_one_shape=True)
     return tile.fitted(problem, units, family)

@@ -43,7 +43,7 @@ def test_a_second_modulation_that_is_used_much_later():
     def fn(x, y, m):
         first, second = two_modulations(x, y, m)
         for _ in range(30):
-            first = first.cumsum(1).sin()
+            first = first.roll(1, 1).sin()
         return first * second
 
     assert fused_ops(rewritten(fn, *streams(), provider="triton")) == {"chain": 1}
