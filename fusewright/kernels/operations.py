@@ -61,7 +61,7 @@ OPERATIONS |= {
     "where": Operation(lambda condition, a, b: torch.where(condition != 0, a, b), "tl.where({0} != 0, {1}, {2})"),
     "silu": Operation(functional.silu, "{0} * tl.sigmoid({0})"),
     "gelu": Operation(  # the CPU's own is NaN at infinity
-        lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)), "0.5 * {0} * (1.0 + tl.erf(0.7071067811865476 * {0}))"
+        lambda x: 0.5 * x * (1 + torch.erf(x * 0.5**0.5)), "{0} * normal_cdf({0})"
     ),
     "gelu_tanh": Operation(  # (1 + tanh(u)) / 2 = 1 / (1 + 2 ** (-2u log2(e)))
         partial(functional.gelu, approximate="tanh"),

@@ -14,7 +14,7 @@ from fusewright.ops.stages.linear import Adapter, Matmul
 from fusewright.ops.stages.stage import ATTENTION, EXPERTS, ROUTER
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy import adapters, attention, experts, gradients, matmuls, memory_bound
-from fusewright.policy.costs import NEIGHBOURS, Saving
+from fusewright.policy.costs import Saving
 from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 
 _CPU_TINY, _CPU_HUGE = 1 << 13, 1 << 24
@@ -38,7 +38,7 @@ class Estimated:
         if provider.name == "cublas" and _model_of(call, around) is adapters:
             return adapters.as_a_vendors_matmul(call, around)
         if provider.name == "cublas":
-            return Refusal(NEIGHBOURS) if around.extra_bytes else matmuls.as_an_epilogue(call, around)
+            return matmuls.as_an_epilogue(call, around)
         if provider.name == "triton":
             return _model_of(call, around).as_a_kernel(call, around)
         return _unless(provider.objection(call, self.codegen), call)

@@ -14,9 +14,10 @@ from torch import Tensor
 from fusewright.common import private_torch
 from fusewright.common.sizes import Size, count, hint, may_be_within, same
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.linear import Matmul, WideLinear
+from fusewright.ops.stages.linear import LinearOfParts, Matmul, WideLinear
+from fusewright.passes.matmul.linear_gelu import IN_A_TEMPLATE
 from fusewright.passes.rewriting.neighbours import Surroundings
-from fusewright.policy.costs import UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
+from fusewright.policy.costs import NEIGHBOURS, UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
 from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
 
 _FEW_ROWS_ALONE, FEW_ROWS, _FEW_ROWS_IF_SMALL, _SMALL_BYTES = 32, 64, 128, 32 << 20
@@ -58,11 +59,13 @@ def few_tokens(call: Call, around: Surroundings) -> Bound | None:
 
 
 def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
-    x, (weight,) = _operands(call)
-    rows, (columns, depth) = count(x.shape[:-1]), map(hint, weight.shape)
+    x, (weight, *_) = _operands(call)
+    rows, (columns, depth), widths = count(x.shape[:-1]), map(hint, weight.shape), _widths_of_parts(call)
+    if (around.extra_bytes and not widths) or saving(call, around).bytes < 0:
+        return Refusal(NEIGHBOURS)
     if private_torch.inductor_config.max_autotune or private_torch.inductor_config.max_autotune_gemm:
-        return Refusal("with max-autotune, Inductor can fuse the GELU into a matmul of its own")
-    if any(size * x.element_size() % VECTOR_BYTES for size in (columns, depth)):
+        return Refusal(IN_A_TEMPLATE)
+    if any(size * x.element_size() % VECTOR_BYTES for size in (columns, depth, *widths)):
         return Refusal(UNALIGNED)
     if rows < _EPILOGUE_ROWS or depth > _EPILOGUE_DEPTH or not has_rival_timings(x.device):
         return Refusal("the epilogue is not known to be faster at this size on this GPU")
@@ -72,6 +75,11 @@ def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
 def saving(call: Call, around: Surroundings) -> Saving:
     """Products with work after them are no longer written and read back, and that work needs no launch."""
     x, weights = _operands(call)
+    if widths := _widths_of_parts(call):  # each further matmul reads and writes the sum
+        activated, summed = (hint(weight.shape[0]) for weight in weights)
+        return Saving(
+            2 * count(x.shape[:-1]) * (activated - (len(widths) - 1) * summed) * x.element_size(), 2 - len(widths)
+        )
     normed = not isinstance(x, Tensor) and count(x.shape[:-1]) == 1
     if all(isinstance(output.value, Matmul) and output.value.is_bare for output in call.chain.outputs):
         return Saving(0, len(weights) - 1 + normed)
@@ -79,6 +87,11 @@ def saving(call: Call, around: Surroundings) -> Saving:
     return Saving(
         2 * products * (weights[0].element_size() if weights[0].is_floating_point() else 4), len(weights) + normed
     )
+
+
+def _widths_of_parts(call: Call) -> list[int]:
+    last, described = call.chain.outputs[0].value, call.chain.described
+    return [hint(described.get(x, x).shape[-1]) for x in last.x] if isinstance(last, LinearOfParts) else []
 
 
 def _operands(call: Call) -> tuple[Any, list[Tensor]]:

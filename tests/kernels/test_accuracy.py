@@ -132,3 +132,13 @@ def test_channels_that_do_not_rotate_keep_their_bits(width, rotary_dim, interlea
 def test_a_clamped_glu_keeps_nan():
     values = torch.tensor([[float("nan"), 1.0], [1.0, float("nan")]], device=DEVICE)
     assert ops.glu(*values, gate_limit=2.0, up_limit=2.0, provider="triton").isnan().all()
+
+
+def test_the_exact_gelu_errs_by_no_more_than_float32s_rounding_of_its_input():
+    far = torch.logspace(1, 38, 200)
+    gate = torch.cat([torch.linspace(-10, 10, 20_000), far, -far]).view(-1, 200).to(DEVICE)
+
+    found = ops.glu(gate, torch.ones_like(gate), activation="gelu", provider="triton")
+
+    exact = gate.double() * torch.special.ndtr(gate.double())
+    assert ((found - exact).abs() <= 2 * torch.finfo(torch.float32).eps * gate.abs()).all()

@@ -195,6 +195,21 @@ def float8_layer(dynamic):
     return len(re.findall(r"^ +cpp_fused", code, re.MULTILINE))
 
 
+@torch.no_grad()
+def strides_of_a_transposed_stream(dynamic):
+    """Wan's stream starts as a contiguous copy of its patches' transpose. Returns the strides that it is given."""
+    interpret_with(Interpreted)
+
+    def fn(patches, m):
+        return adaln(patches.transpose(1, 2).contiguous(), m, m)
+
+    inputs = torch.randn(2, 48, 30), torch.randn(2, 1, 48)
+    compiled = torch.compile(fn, backend=fusewright.backend(policy="always", provider="triton"), dynamic=dynamic)
+    out, (code,) = run_and_get_code(compiled, *inputs)
+    assert_matches(out, fn(*inputs))
+    return sorted({*re.findall(r"empty_strided_cpu\(\(2, 30, 48\), \(([^)]*)\)", code)})
+
+
 def rolled(cache, cos, sin, slots):
     cache[:, :, slots] = rope(cache, cos, sin)
 

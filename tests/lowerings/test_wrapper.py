@@ -66,6 +66,11 @@ def test_a_cache_that_is_rotated_into_its_own_slots():
 
 
 @pytest.mark.exhaustive
+def test_an_operand_that_is_a_copy_keeps_the_order_that_the_graph_gave_it():
+    assert python(SCRIPT, "strides_of_a_transposed_stream", "static", **WITHOUT_A_GPU) == ["1440, 48, 1"]
+
+
+@pytest.mark.exhaustive
 def test_a_decoder_trains_at_any_batch_and_length():
     launches = python(SCRIPT, "train", "dynamic", **WITHOUT_A_GPU)
     assert launches["columns"] == launches["totals"] >= 8

@@ -24,6 +24,16 @@ def log1p(x):
 
 
 @triton.jit
+def normal_cdf(x):
+    """Within float32's rounding of 1, in half the work of `erf`: a minimax fit of the tail's logarithm."""
+    far = tl.abs(x)
+    high = -0.000107371598 + far * (2.13721487e-5 - far * 1.23952304e-6)
+    high = 0.00725829601 + far * (-0.000307969283 + far * high)
+    tail = tl.exp2(far * (-1.15110767 + far * (-0.459178537 + far * (-0.0526093915 + far * high))) - 1.0)
+    return tl.where(x < 0.0, tail, 1.0 - tail)
+
+
+@triton.jit
 def neighbours_turned(x):
     """Each pair of lanes `(a, b)` as `(-b, a)`."""
     a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fusewright.common import private_torch
 from fusewright.common.errors import UnsupportedError
+from fusewright.common.sizes import hint
 from fusewright.kernels.launch import Counters, Launch
 from fusewright.kernels.source import entry_point
 from fusewright.lowerings.inductor import in_place
@@ -36,7 +37,10 @@ _ALIGN_IN_CPP = (
 def lower(call: Call, plan: Callable[[Call, Sequence[Tensor | None], bool], list[Launch]]) -> Any:
     """Emits the launches for a call on Inductor's IR, and returns its outputs."""
     graph, stand_ins = private_torch.V.graph, StandIns()
-    node, faked = graph.current_node, stand_ins.of_call(call)
+    node = graph.current_node
+    for operand in filter(_is_tensor_node, node.all_input_nodes):
+        _lay_out(graph.env.get(operand), operand.meta["val"])
+    faked = stand_ins.of_call(call)
     for x in faked.tensors:
         if x.device != faked.device and not graph.is_unspec_arg(stand_ins.box_of(x).get_name()):
             raise UnsupportedError("Inductor passes a scalar on the host by value only if it is an input")
@@ -50,6 +54,15 @@ def lower(call: Call, plan: Callable[[Call, Sequence[Tensor | None], bool], list
     for emit in [_prepared(launch, stand_ins) for launch in launches]:  # all or none
         emit()
     return call.packed([stand_ins.box_of(out) for out, _ in targets])
+
+
+def _lay_out(box: Any, like: Tensor) -> None:
+    """Left to itself, Inductor would store a transposed tensor's copy transposed, and the kernel would crawl."""
+    ir = private_torch.ir
+    if isinstance(box, ir.TensorBox) and isinstance(box.data, ir.StorageBox) and like.ndim > 1:
+        box.realize()
+        if isinstance(getattr(box.data.data, "layout", None), ir.FlexibleLayout):
+            ir.as_storage_and_layout(box, stride_order=ir.get_stride_order(list(map(hint, like.stride()))))
 
 
 def _target(call: Call, place: int, examples: Sequence[Tensor], stand_ins: StandIns) -> tuple[Tensor, bool]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fusewright.kernels.terms import Product, Term, load
 from fusewright.kernels.tuning.names import GEMM
+from fusewright.ops.stages.cat import Cat
 from fusewright.ops.stages.operands import Described, Shaped, check_activation, check_operand, listed, without_autocast
 from fusewright.ops.stages.stage import MATMUL, Operand, Stage
 
@@ -83,6 +84,21 @@ class LinearGelu(Linear):
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.gelu(super().compute(x, weight, bias), approximate="tanh")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearOfParts(Matmul):
+    """`cat(x, -1) @ weight.T + bias`, as a vendor's matmul for each part, so that nothing is joined."""
+
+    skeletons = ()
+
+    def compute(self, x: tuple[Tensor, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
+        with without_autocast(weight.device.type):
+            return torch.cat(x, -1) @ weight.T if bias is None else bias.addmm(torch.cat(x, -1), weight.T)
+
+    def describe(self, x: tuple[Shaped, ...], weight: Tensor, bias: Tensor | None) -> Described:
+        check_weight("weight", weight, joined := Cat(x, -1).describe(x), bias)
+        return joined._replace(shape=[*joined.shape[:-1], weight.shape[0]])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

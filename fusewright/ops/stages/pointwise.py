@@ -8,7 +8,7 @@ from fusewright.common.sizes import hint
 from fusewright.kernels.operations import OPERATIONS, ROUNDINGS
 from fusewright.kernels.terms import apply
 from fusewright.ops.stages.operands import Described, check_choice, check_operand
-from fusewright.ops.stages.stage import EXPERTS, MATMUL, ROTARY, ROUTER, ROWS, Operand, Stage, flat
+from fusewright.ops.stages.stage import EXPERTS, MATMUL, ROTARY, ROUTER, ROWS, Operand, Stage, Stock, flat
 
 __all__ = ["OPERATIONS", "ROUNDINGS", "Pointwise"]
 
@@ -35,3 +35,7 @@ class Pointwise(Stage):
         for x in tensors:
             check_operand(f"an operand of {self.operation}", x, result)
         return result._replace(shape=shape)
+
+    def stock(self, result: Described) -> Stock | None:
+        """On 16-bit tensors, Inductor's `erf` takes longer than the memory does."""
+        return Stock(1.4) if self.operation == "gelu" and result.dtype.itemsize == 2 else None

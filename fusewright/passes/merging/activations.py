@@ -1,4 +1,4 @@
-"""Reads a tanh GELU that is written out, as Inductor decomposes it, as one stage. Op for op it is twice the work."""
+"""Reads a GELU that is written out, as Inductor decomposes it, as one stage. Op for op it is twice the work."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ def gelu_at(node: Node, owned: Collection[Node], facts: GraphFacts) -> Draft | N
             return None
     for x in (own for own in variables if is_float(own) and same_shape(shape(own), shape(node))):
         form = FunctionsOf(x, facts)(node)
-        if form and identify(form, dtype(node)) == Activation("gelu_tanh", 1.0, 1.0):
-            inside = frozenset(between([x], [], [node], facts))
-            if not any(own in owned for own in inside):
-                return Draft([Output(Pointwise("gelu_tanh", (x,)), [node])], shape(node), inside=inside)
+        match form and identify(form, dtype(node)):
+            case Activation("gelu" | "gelu_tanh" as name, 1.0, 1.0):
+                inside = frozenset(between([x], [], [node], facts))
+                if not any(own in owned for own in inside):
+                    return Draft([Output(Pointwise(name, (x,)), [node])], shape(node), inside=inside)
     return None
 
 

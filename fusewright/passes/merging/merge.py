@@ -14,7 +14,16 @@ from fusewright.common import failures
 from fusewright.ops.chains.chain import in_order
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, dtype, is_tensor, op_of
-from fusewright.passes.merging import caches, modulations, placement, prologues, shared_experts, siblings, slices
+from fusewright.passes.merging import (
+    caches,
+    modulations,
+    next_layer,
+    placement,
+    prologues,
+    shared_experts,
+    siblings,
+    slices,
+)
 from fusewright.passes.merging.growth import Growth, Precisions, ending_at, with_inside
 from fusewright.passes.merging.joins import edge_to
 from fusewright.passes.rewriting.fusion import Fusion, planned
@@ -55,6 +64,7 @@ def merged(alone: Mapping[Match, Fusion], settled: Settled, facts: GraphFacts) -
     if moved := {match for draft in placed for match in draft.matches}:
         merge.in_pairs([*placed, *(draft for draft in widest.values() if moved.isdisjoint(draft.matches))])
     merge.into_caches(ends)
+    merge.into_next_layers()
 
     layers = list(filter(None, (match.layers(draft) for match, draft in merge.alone.items())))
     merge.around_layers(layers, [own for own in widest.values() if own.starts])
@@ -157,6 +167,12 @@ class _Merge:
         producer_of = self._growth.anything(precisions, {root: draft})
         grown = self._growth.all_the_way(ending_at(end, producer_of), producer_of)
         return self._if_planned(grown, draft) if root in grown.absorbed else draft
+
+    def into_next_layers(self) -> None:
+        for draft in self.alone.values():
+            with _excused():
+                if both := next_layer.with_the_next_layer(draft, self._owned):
+                    self._offer(both)
 
     def into_caches(self, chains: Mapping[Node, Draft]) -> None:
         """A key is written to its slots. Its value goes with it, and its query shares the launch."""

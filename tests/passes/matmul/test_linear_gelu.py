@@ -3,8 +3,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
-from tests.passes.common import B, C, S, assert_fuses, assert_no_site, each, fused_ops, tensors
+import fusewright
+from fusewright.lowerings.providers.cublas import CublasProvider
+from tests.passes.common import B, C, S, assert_fuses, assert_no_site, cat, each, fused_ops, targets, tensors
+from tests.support import DEVICE, assert_matches, rewritten
 
 N = 40
 
@@ -64,3 +68,75 @@ def test_the_exact_gelu_has_its_reason():
     assert [site.reason for site in report.sites if site.family == "linear_gelu"] == [
         "its GELU is the exact one, and the op has only the tanh form"
     ]
+
+
+def many_rows(*shapes, dtype=torch.bfloat16):
+    x, weight, *others = tensors((B, 70, C), (N, C), (N,), *shapes, dtype=dtype)
+    return x, weight * C**-0.5, *others
+
+
+FEED_FORWARDS = {
+    "with a bias": lambda x, w, b: F.gelu(F.linear(x, w, b)) @ w,
+    "with none": lambda x, w, b: F.gelu(F.linear(x, w)) @ w,
+    "bias added after": lambda x, w, b: F.gelu(x @ w.T + b) @ w,
+}
+
+
+@each("fn", FEED_FORWARDS)
+def test_the_exact_gelu_between_two_large_layers_is_a_kernel(fn):
+    report = rewritten(fn, *many_rows(), provider="triton")
+    assert (report.counts, fused_ops(report)) == ({"linear_gelu": 1}, {"chain": 1})
+    assert torch.ops.aten.erf.default not in targets(report)
+
+
+def test_the_exact_gelu_leaves_a_product_that_is_read_again():
+    assert_no_site("linear_gelu", lambda x, w, b: (y := F.linear(x, w, b), F.gelu(y) @ w), *many_rows())
+
+
+def joined(x, w, b, other, down, bias):
+    return F.linear(cat(other, gelu(F.linear(x, w, b))), down, bias)
+
+
+def with_a_cat(dtype=torch.bfloat16):
+    return many_rows((B, 70, 16), (24, 16 + N), (24,), dtype=dtype)
+
+
+BEFORE_A_CAT = {
+    "last": joined,
+    "first, with no bias after": lambda x, w, b, other, down, _: cat(gelu(F.linear(x, w, b)), other) @ down.T,
+    "among three": lambda x, w, b, y, *down: F.linear(cat(y[..., 8:], gelu(F.linear(x, w, b)), -y[..., :8]), *down),
+}
+STILL_JOINED = {
+    "the cat is returned too": lambda x, w, b, y, down, _: (both := cat(y, gelu(F.linear(x, w, b))), both @ down.T),
+    "the gelu is returned too": lambda x, w, b, y, down, _: (own := gelu(F.linear(x, w, b)), cat(y, own) @ down.T),
+    "along the tokens": lambda x, w, b, *_: cat(gelu(F.linear(x, w, b)), x[..., :N], dim=1) @ w,
+    "rows are folded": lambda x, w, b, y, down, _: cat(y, gelu(F.linear(x, w, b))).view(-1, 28) @ down[:, :28].T,
+}
+
+
+@each("fn", BEFORE_A_CAT)
+def test_the_layer_after_a_cat_reads_the_parts(fn):
+    assert torch.ops.aten.cat.default not in targets(assert_fuses(fn, *with_a_cat(), linear_gelu=1))
+
+
+@each("fn", STILL_JOINED)
+def test_a_cat_that_is_more_than_a_layers_input_stays(fn):
+    assert torch.ops.aten.cat.default in targets(assert_fuses(fn, *with_a_cat(), linear_gelu=1))
+
+
+def test_a_sum_in_float16_is_not_split():
+    assert torch.ops.aten.cat.default in targets(assert_fuses(joined, *with_a_cat(torch.float16), linear_gelu=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_inductor_adds_the_parts_products_in_place(dynamic, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(CublasProvider, "serves", lambda *_: True)
+    backend, given = fusewright.backend(policy="always", provider="cublas"), with_a_cat()
+    torch._dynamo.maybe_mark_dynamic(given[0], [1] * dynamic)
+    torch._dynamo.maybe_mark_dynamic(given[3], [1] * dynamic)
+    out, (code,) = run_and_get_code(torch.compile(joined, backend=backend), *given)
+    assert_matches(out, joined(*given))
+    assert (code.count("aten.addmm_.default("), code.count("aten._addmm_activation.default(")) == (1, 1)
