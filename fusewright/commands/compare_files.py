@@ -20,6 +20,7 @@ from fusewright.comparing.result import Comparison
 from fusewright.comparing.sides import Setup
 from fusewright.comparing.uncompiled import original
 from fusewright.driver.backend import NAME, Backend
+from fusewright.driver.names import resolved
 from fusewright.report.rows import printable
 
 
@@ -61,7 +62,7 @@ class _Interceptor:
     def compile(self, model: Any = None, **how: Any) -> Any:
         if model is None:
             return functools.partial(self.compile, **how)
-        compiled, backend = self._compile(model, **how), how.get("backend") or "inductor"
+        compiled, backend = self._compile(model, **how), resolved(how.get("backend") or "inductor")
         if (
             compiled is model
             or how.get("disable")
@@ -105,7 +106,7 @@ class _Interceptor:
         setup = dataclasses.replace(self._defaults, dynamic=how.get("dynamic"), fullgraph=bool(how.get("fullgraph")))
         if how.get("mode") or how.get("options"):
             setup = dataclasses.replace(setup, mode=how.get("mode"), options=how.get("options"))
-        backend = how.get("backend")
+        backend = resolved(how.get("backend"))
         own = [backend._fusion] if isinstance(backend, Backend) else sides.passes_in_use(setup.inductor_options())
         return dataclasses.replace(setup, settings=own[0]._settings) if own else setup
 

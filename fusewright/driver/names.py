@@ -72,14 +72,19 @@ def _settings_in(name: str) -> dict[str, Any]:
     return {key: value(key, text) for key, text in parse_qsl(name.partition("?")[2], keep_blank_values=True)}
 
 
+def resolved(backend: Any) -> Any:
+    """The `Backend` that a name with settings stands for. Anything else stays as it is."""
+    if type(backend) is str and backend.startswith(_PREFIX):
+        backend = NamedBackend(backend)
+    return backend._backend if isinstance(backend, NamedBackend) else backend
+
+
 def register() -> None:
     """Lets `torch.compile` take such a name in a process that has not made that backend."""
     wrap = private_torch.BackendWrapper.__init__
 
     @functools.wraps(wrap)
     def wrap_by_name(wrapper: Any, backend: Any, *args: Any, **kwargs: Any) -> None:
-        if type(backend) is str and backend.startswith(_PREFIX):
-            backend = NamedBackend(backend)
-        wrap(wrapper, backend._backend if isinstance(backend, NamedBackend) else backend, *args, **kwargs)
+        wrap(wrapper, resolved(backend), *args, **kwargs)
 
     private_torch.BackendWrapper.__init__ = wrap_by_name

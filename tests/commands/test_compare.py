@@ -35,6 +35,7 @@ WAYS_TO_COMPILE = {
     "stock": ("layers = [torch.compile(layer) for layer in layers]", 1),
     "in place": ("for layer in layers: layer.compile(backend='fusewright', dynamic=True)", 1),
     "decorator": (f"layers = [torch.compile({OP_BY_OP})(layer.forward) for layer in layers]", 1),
+    "by name": ("for layer in layers: layer.compile(backend='fusewright?skip=glu&codegen=none')", 0),
     "own pass": ("for layer in layers: layer.compile(options=fusewright.FusionPass(skip='glu').options())", 0),
 }
 

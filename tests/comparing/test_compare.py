@@ -242,7 +242,8 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
             raise RuntimeError("called a synchronizing CUDA operation")
 
     event = SimpleNamespace(record=lambda: None, elapsed_time=lambda end: 0.5 if replayed else 2.0)
-    stand_ins = {"Event": lambda enable_timing: event, "CUDAGraph": Graph, "graph": lambda graph: nullcontext()}
+    stand_ins = {"Event": lambda enable_timing: event, "CUDAGraph": Graph, "graph": lambda *_, **__: nullcontext()}
+    stand_ins |= {"Stream": lambda device: None, "current_device": lambda: 0}
     for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     for name, value in (stand_ins | {"get_sync_debug_mode": lambda: 0, "set_sync_debug_mode": forbid_waits}).items():

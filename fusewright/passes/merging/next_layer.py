@@ -23,9 +23,9 @@ _COLUMNS_KEPT = kinds.RESHAPES | kinds.CASTS
 
 def with_the_next_layer(first: Draft, owned: Collection[Node]) -> Draft | None:
     """Only in bfloat16: a part of the sum may overflow float16 where the whole does not."""
-    gelu, (root, *_) = first.outputs[0].value, first.outputs[0].roots or [None]
-    if not isinstance(gelu, LinearGelu) or root is None or hint(first.shape[0]) <= MOST_ROWS:
+    if not isinstance(gelu := first.outputs[0].value, LinearGelu) or hint(first.shape[0]) <= MOST_ROWS:
         return None
+    (root,) = first.outputs[0].roots
     *to_the_cat, cat = _way_on(root) or [root]
     if (copy := placement.cat_at(cat)) is None or (joined := copy.outputs[0].value).axis != -1:
         return None
