@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -18,18 +20,31 @@ from fusewright.passes.gradients import ordering
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.merging import streams
 from fusewright.passes.merging.merge import merged
+from fusewright.passes.rewriting import strides
 from fusewright.passes.rewriting.fusion import Fusion, planned
 from fusewright.passes.rewriting.neighbours import Neighbours
 from fusewright.passes.rewriting.region import DeclinedError
-from fusewright.passes.rewriting.rewrite import rewrite
+from fusewright.passes.rewriting.rewrite import rewrite, undone_on_error
 from fusewright.passes.sites.arbiter import Settled, settle
 from fusewright.passes.sites.family import Family
 from fusewright.passes.sites.match import Match, NearMiss
 from fusewright.policy.choice import Choice, Verdict
+from fusewright.policy.costs import UNALIGNED
 from fusewright.policy.estimated import Estimated
 from fusewright.policy.interface import Always, Gain, Policy, Refusal
 from fusewright.policy.measured import Measured
 from fusewright.report import Site, source_of
+
+
+class _Plan(NamedTuple):
+    facts: GraphFacts
+    alone: dict[Match, Fusion]
+    misses: list[NearMiss]
+    choice: Choice
+
+    @property
+    def gain(self) -> float:
+        return sum(own.outcome.microseconds for own in self.choice.taken if isinstance(own.outcome, Gain))
 
 
 def run(
@@ -37,18 +52,12 @@ def run(
 ) -> dict[Node, Site]:
     estimate = Estimated(settings.codegen)
     policies: dict[str, Policy] = {"profitable": estimate, "measured": Measured(estimate), "always": Always()}
+    plan_for = functools.partial(_planned, families=families, policy=policies[settings.policy], settings=settings)
+    facts, alone, misses, choice = _by_rows_if_better(graph, plan_for(facts), plan_for)
     with facts.examples.planning():
-        settled = settle(families, facts)  # a family that is skipped too, or another would get its nodes
-        alone, declined = _each_alone(settled, settings.families, facts)
-        offers = [*alone.values(), *merged(alone, settled, facts)]
-        choice = Choice(offers, Neighbours(list(alone.values()), facts), policies[settings.policy], settings.provider)
-        if settings.policy != "always":  # which is asked for ops by their names
-            ours = [own.fusion for own in choice.taken if own.provider and own.provider.name == "triton"]
-            for pair in streams.without_a_rounding(ours, facts):
-                choice.exchange(pair)
         observer.chose(facts, alone, choice)
 
-    sites = {miss.root: _declined(miss) for miss in (*settled.misses, *declined) if miss.family in settings.families}
+    sites = {miss.root: _declined(miss) for miss in misses if miss.family in settings.families}
     verdicts = choice.verdicts().items()
     sites |= {match.root: _site(match, verdict) for match, verdict in verdicts if match.family in settings.families}
     if choice.taken:
@@ -68,6 +77,39 @@ def run(
         for fusion, reason in failed.items():
             sites |= {match.root: _declined(NearMiss(match.family, match.root, reason)) for match in fusion.matches}
     return sites
+
+
+def _planned(facts: GraphFacts, families: Sequence[Family], policy: Policy, settings: Settings) -> _Plan:
+    with facts.examples.planning():
+        settled = settle(families, facts)  # a family that is skipped too, or another would get its nodes
+        alone, declined = _each_alone(settled, settings.families, facts)
+        offers = [*alone.values(), *merged(alone, settled, facts)]
+        choice = Choice(offers, Neighbours(list(alone.values()), facts), policy, settings.provider)
+        if settings.policy != "always":  # which is asked for ops by their names
+            ours = [own.fusion for own in choice.taken if own.provider and own.provider.name == "triton"]
+            for pair in streams.without_a_rounding(ours, facts):
+                choice.exchange(pair)
+    return _Plan(facts, alone, [*settled.misses, *declined], choice)
+
+
+def _by_rows_if_better(graph: Graph, plan: _Plan, plan_for: Callable[[GraphFacts], _Plan]) -> _Plan:
+    """A kernel is refused for a transposed stream, whose layout may be nobody's concern."""
+    verdicts = plan.choice.verdicts().values()
+    refused = (own.fusion for own in verdicts if own.outcome == Refusal(UNALIGNED))
+    if not (origins := strides.transposed_origins(refused)):
+        return plan
+    try:
+        with undone_on_error(graph):
+            with plan.facts.examples.unguarded():
+                strides.lay_out_by_rows(origins, plan.facts)
+            if (by_rows := plan_for(GraphFacts(graph))).gain <= plan.gain:
+                raise strides.StridesMatterError
+            return by_rows
+    except strides.StridesMatterError:
+        return plan
+    except Exception as error:
+        failures.excused(error, "a stream transposed")
+        return plan
 
 
 def _each_alone(

@@ -18,7 +18,7 @@ ADDMM_ACTIVATION = aten._addmm_activation.default  # on the CPU, its GELU is the
 
 def lower(stage: Stage) -> Any:
     if isinstance(stage, LinearGelu):
-        return _as_a_call(ADDMM_ACTIVATION, stage.bias, stage.x, _transposed(stage.weight), use_gelu=True)
+        return _with_its_gelu(stage)
     if isinstance(stage, LinearOfParts):
         return _part_by_part(stage)
     if isinstance(stage, Stacked):
@@ -29,6 +29,18 @@ def lower(stage: Stage) -> Any:
     if in_place.take_over(node, node.args[1][-1], 0, stage.total):
         return _added_in_place(stage.total, stage.x, stage.weight, alpha=stage.gain)
     return _product(stage.x, stage.weight, stage.total, alpha=stage.gain)
+
+
+def _with_its_gelu(stage: LinearGelu) -> Any:
+    """Into a buffer of Inductor's, so that memory is planned as for stock's matmul. Its C++ has no such call."""
+    ir, operands = private_torch.ir, (stage.bias, stage.x, _transposed(stage.weight))
+    if private_torch.V.graph.cpp_wrapper or private_torch.V.graph.fx_wrapper:
+        return _as_a_call(ADDMM_ACTIVATION, *operands, use_gelu=True)
+    (rows, _), (columns, _) = stage.x.get_size(), stage.weight.get_size()
+    layout = ir.FixedLayout(stage.x.get_device(), stage.x.get_dtype(), [rows, columns], [columns, 1])
+    inputs = list(map(ir.ExternKernel.realize_input, operands))
+    named = {"kwargs": {"use_gelu": True}, "python_kernel_name": "torch._addmm_activation"}
+    return ir.TensorBox.create(ir.ExternKernelOut(layout, inputs, **named))
 
 
 def _part_by_part(stage: LinearOfParts) -> Any:

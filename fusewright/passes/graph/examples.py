@@ -25,8 +25,13 @@ class Examples:
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
         """A scope in which fake ops add no guards, so that a kept site costs nothing. The graph is only read."""
+        with self.unguarded(), memo.remembering():
+            yield
+
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
         shape_env = self.fake_mode.shape_env
-        with self.tracing(), memo.remembering(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+        with self.tracing(), shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
             yield
 
     @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -11,7 +11,7 @@ from fusewright.common.sizes import hint, same, same_shape
 from fusewright.ops.chains.chain import activations_of, in_order, skeleton_of
 from fusewright.ops.stages.cat import Cat
 from fusewright.passes.graph import kinds
-from fusewright.passes.graph.values import Value, argument, aten, example, op_of, shape, source
+from fusewright.passes.graph.values import Value, argument, aten, dtype, example, op_of, shape, source
 from fusewright.passes.merging.growth import Growth
 from fusewright.passes.merging.joins import edge_to, substituted
 from fusewright.passes.merging.placement import cut_of, destination_of
@@ -42,20 +42,46 @@ def rejoined(draft: Draft) -> Draft | None:
     return dataclasses.replace(draft, outputs=outputs, inside=inside, absorbed=draft.absorbed | {root})
 
 
+class _Placement(NamedTuple):
+    """A chain's result in place of the first or the last rows of a tensor."""
+
+    whole: Node
+    part: Node
+    axis: int
+    is_last: bool
+    others: Node | None = None  # the slice that holds the other rows, if a cat joins them
+
+
+def _placement_at(node: Any, root: Node) -> _Placement | None:
+    """`y[:, n:] = part`, or `cat([y[:, :n], part], 1)`"""
+    if op_of(node) is aten.slice_scatter:
+        axis, start, stop = _bounds(node, 2)
+        is_at_an_end = start is not None and (stop is None or same(start, 0))
+        return _Placement(source(node), node.args[1], axis, stop is None) if is_at_an_end else None
+    if op_of(node) is not aten.cat or len(parts := source(node)) != 2:
+        return None
+    is_last = edge_to(parts[1], dict[Any, Any]({root: Draft([], shape(root))}).get) is not None
+    others, part = parts if is_last else parts[::-1]
+    if others.target is not aten.slice.Tensor or not same_shape(shape(source(others)), shape(node)):
+        return None
+    axis = _from_the_end(argument(node, 1, "dim", 0), node)
+    return _Placement(source(others), part, axis, is_last, others) if dtype(others) == dtype(part) else None
+
+
 def over_its_norm(root: Node, draft: Draft, growth: Growth) -> Draft | None:
     """`y = norm(x); y[:, n:] = chain(y[:, n:])`, as a cat of the first rows' norm and the others' norm and chain."""
-    scatter: Any = destination_of(root)
-    if op_of(scatter) is not aten.slice_scatter or len(draft.outputs) > 1:
+    end: Any = destination_of(root)
+    if len(draft.outputs) > 1 or (placement := _placement_at(end, root)) is None:
         return None
-    whole, value, (axis, start, stop) = source(scatter), draft.outputs[0].value, _bounds(scatter, 2)
-    written, normed = edge_to(scatter.args[1], dict[Any, Draft]({root: draft}).get), edge_to(whole, growth.plain)
-    if not written or not normed or written.views or normed.views or axis == -1 or start is None:
+    (whole, part, axis, is_last, others), value = placement, draft.outputs[0].value
+    written, normed = edge_to(part, dict[Any, Draft]({root: draft}).get), edge_to(whole, growth.plain)
+    if not written or not normed or written.views or normed.views or axis == -1:
         return None
     length, rest = draft.shape[axis], shape(whole)[axis] - draft.shape[axis]
-    own, other = Narrow(axis, rest if stop is None else 0, length), Narrow(axis, 0 if stop is None else length, rest)
-    x, *others = activations_of([value])
-    is_at_an_end = hint(rest) > 0 and (stop is None or same(start, 0))
-    if others or not is_at_an_end or not any(_is_a_cut(x, node, own) for node in (*normed.passed, normed.start)):
+    own, other = Narrow(axis, rest if is_last else 0, length), Narrow(axis, 0 if is_last else length, rest)
+    cuts = [x for x in activations_of([value]) if any(_is_a_cut(x, y, own) for y in (*normed.passed, normed.start))]
+    has_its_norm = normed.start in draft.inside
+    if hint(rest) <= 0 or not (cuts or has_its_norm) or (others and not _is_a_cut(others, whole, other)):
         return None
 
     norm = growth.with_pointwise_operands(normed.producer)
@@ -63,16 +89,16 @@ def over_its_norm(root: Node, draft: Draft, growth: Growth) -> Draft | None:
         (read,), (kept,) = (viewed([norm.outputs[-1].value], view) for view in (own, other))
     except CannotFollowError:
         return None
-    parts = kept, *substituted([value], {x: read})
-    joined = Cat(parts if stop is None else parts[::-1], axis)
+    parts = kept, *substituted([value], dict.fromkeys(cuts, read))
+    joined = Cat(parts if is_last else parts[::-1], axis)
     if len(norm.outputs) > 1 or skeleton_of(in_order([joined])) is None:
         return None
     return Draft(
-        [Output(joined, [scatter])],
-        shape(scatter),
+        [Output(joined, [end])],
+        shape(end),
         [*norm.matches, *draft.matches],
         draft.pinned | norm.pinned,
-        inside=draft.inside | norm.inside | {*written.passed, *normed.passed, scatter},
+        inside=draft.inside | norm.inside | {*written.passed, *normed.passed, end, others or end},
         absorbed=draft.absorbed | norm.absorbed | {root, whole, *norm.outputs[-1].roots},
         exact=draft.exact | norm.exact,
     )

@@ -59,10 +59,13 @@ class Neighbours:
         saved = set(map(lifetimes.base_of, fusion.draft.saved or ()))  # stock saves as much
         for key, base in {self._facts.key(base): base for base in _bases(fusion)}.items():
             if is_computed_inline(base) and base not in written and base not in saved:
+                steps = _from_small_tensors(base) if count(shape(base)) == count(fusion.draft.shape) else []
+                if any(op_of(step) in (aten.cos, aten.sin) for step in steps):
+                    continue  # Inductor too stores a table that costs so much to compute
                 share = self._share(fusion, key)
                 extra_bytes += 2 * _bytes(base) * share
                 extra_launches += share
-                holds_a_repeat |= count(shape(base)) == count(fusion.draft.shape) and _is_a_shared_repeat(base)
+                holds_a_repeat |= bool(steps)
         partly_written = _writes_into(fusion) if fusion.draft.saved is None else []
         for target in (target for target in partly_written if not _is_written_in_place(target, fusion)):
             extra_bytes += 2 * _bytes(target)
@@ -150,18 +153,18 @@ def is_computed_inline(base: Any) -> bool:
 
 
 @memo.per_node
-def _is_a_shared_repeat(base: Any) -> bool:
-    """Whether several ops read it, and it is computed from small tensors alone, as a video's position embedding is."""
+def _from_small_tensors(base: Any) -> list[Node]:
+    """The large steps to a tensor that several ops read, if it comes from small ones alone, as a position's does."""
     if not isinstance(base, Node) or len(set(_consumers(base))) < 2:
-        return False
+        return []
     large, seen = [base], {base}
     for node in large:
         if node.op != "call_function" or not kinds.is_fusible(node) or len(large) > _MOST_STEPS:
-            return False
+            return []
         new = [own for own in filter(is_tensor, node.all_input_nodes) if own not in seen]
         large += [own for own in new if count(shape(own)) * _MUCH_SMALLER > count(shape(base))]
         seen.update(new)
-    return True
+    return large
 
 
 def _consumers(node: Node, also_through: Collection[Node] = ()) -> Iterator[Node]:

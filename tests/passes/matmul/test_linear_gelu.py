@@ -139,4 +139,4 @@ def test_inductor_adds_the_parts_products_in_place(dynamic, monkeypatch):
     torch._dynamo.maybe_mark_dynamic(given[3], [1] * dynamic)
     out, (code,) = run_and_get_code(torch.compile(joined, backend=backend), *given)
     assert_matches(out, joined(*given))
-    assert (code.count("aten.addmm_.default("), code.count("aten._addmm_activation.default(")) == (1, 1)
+    assert (code.count("aten.addmm_.default("), code.count("torch._addmm_activation(")) == (1, 1)

@@ -99,19 +99,32 @@ def test_rotating_only_the_image_is_one_launch_for_each_stream(fn, dtype):
     assert_one_op(fn, *(x.to(dtype) for x in heads()), launches=2)
 
 
+def rotated_and_joined(q, k, table, weight, others=slice(-TEXT, None)):
+    q, k, table = *(rms_norm(x.unflatten(-1, (H, D))) * weight for x in (q, k)), table[:, None]
+    return [cat(rope(x[:, :-TEXT].float(), table, table).to(x.dtype), x[:, others], dim=1) for x in (q, k)]
+
+
+@each("dtype", {"fp32": torch.float32, "bf16": torch.bfloat16})
+def test_the_streams_may_be_joined_by_a_cat(dtype):
+    assert_one_op(rotated_and_joined, *(x.to(dtype) for x in heads()), launches=2)
+
+
+def test_a_cat_with_other_rows_leaves_the_norm_outside():
+    report = rewritten(lambda *given: rotated_and_joined(*given, slice(TEXT)), *heads(), provider="triton")
+    assert report.counts == {"rope": 2}
+    assert work_left(report)
+
+
 def test_that_takes_in_a_sum_before_the_norm():
     assert_one_op(with_a_sum_before, *heads(), launches=2)
 
 
-NOT_ITS_OWN_ROWS = {
-    "other rows are read": {"read": slice(None, -TEXT)},
-    "rows in the middle": {"rows": slice(1, 1 - TEXT)},
-}
+def test_the_rotation_may_read_other_rows_than_it_replaces():
+    assert_one_op(lambda *given: image_rotated(*given, read=slice(None, -TEXT)), *heads(), launches=2)
 
 
-@each("where", NOT_ITS_OWN_ROWS)
-def test_any_other_rotation_leaves_the_norm_outside(where):
-    report = rewritten(lambda *given: image_rotated(*given, **where), *heads(), provider="triton")
+def test_a_rotation_of_rows_in_the_middle_leaves_the_norm_outside():
+    report = rewritten(lambda *given: image_rotated(*given, rows=slice(1, 1 - TEXT)), *heads(), provider="triton")
     assert report.counts == {"rope": 2}
     assert work_left(report)
 
