@@ -101,7 +101,8 @@ def _by_rows_if_better(graph: Graph, plan: _Plan, plan_for: Callable[[GraphFacts
     try:
         with undone_on_error(graph):
             with plan.facts.examples.unguarded():
-                strides.lay_out_by_rows(origins, plan.facts)
+                for origin in origins:
+                    strides.lay_out_by_rows(origin, plan.facts)
             if (by_rows := plan_for(GraphFacts(graph))).gain <= plan.gain:
                 raise strides.StridesMatterError
             return by_rows

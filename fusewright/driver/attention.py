@@ -10,14 +10,18 @@ from fusewright.common import failures
 from fusewright.common.sizes import guard_on
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
-from fusewright.passes.attention import many_queries
-from fusewright.passes.attention.many_queries import FAMILY, SETTLED, Form, LongAttention, Plan
+from fusewright.passes.attention import copies, many_queries
+from fusewright.passes.attention.building import Builder
+from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, FAMILY, SETTLED, Form, LongAttention, Plan
 from fusewright.passes.attention.rewiring import Rewirer
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
+from fusewright.passes.graph.values import example, op_of, source
 from fusewright.passes.rewriting.rewrite import undone_on_error
+from fusewright.passes.rewriting.strides import StridesMatterError
 from fusewright.passes.sites.family import Phase
 from fusewright.passes.sites.match import NearMiss, guarded
+from fusewright.policy.costs import has_rival_timings
 from fusewright.policy.many_queries import Planner
 from fusewright.report import Site, source_of
 
@@ -40,6 +44,34 @@ def run(graph: Graph, facts: GraphFacts, phase: Phase, settings: Settings, obser
             call.meta[SETTLED] = True
     sites = {own.root: _site(own, plan) for own, plan in planned.items()}
     return sites | {miss.root: Site(FAMILY, "declined", source_of(miss.root), miss.reason) for miss in misses}
+
+
+def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: Observer) -> dict[Node, Site]:
+    """All or none of them, since layers repeat."""
+    calls = facts.calls(CHOSEN_BACK_ENDS) if FAMILY in settings.families else []
+    calls = [own for own in calls if settings.policy == "always" or has_rival_timings(example(source(own)).device)]
+    try:
+        with facts.examples.planning():
+            found = list(filter(None, (copies.around(call, facts) for call in calls)))
+        if not found:
+            return {}
+        observer.rewiring_attention(facts)
+        builder = Builder(graph, facts)
+        with facts.examples.unguarded(), undone_on_error(graph):
+            new = [copies.spare(own, builder) for own in found]
+    except StridesMatterError:
+        return {}
+    except Exception as error:
+        failures.excused(error, "the copies around attention")
+        return {}
+    sites = {}
+    for own, instead in zip(found, new, strict=True):
+        builder.erase_if_dead(old := [*own.before, own.root])
+        observer.rewired_attention(own.root, list(dict.fromkeys(old)), instead)
+        sites[own.root] = Site(
+            FAMILY, "fused", source_of(own.root), None, "no copy", CHOSEN_BACK_ENDS[op_of(own.call)].name
+        )
+    return sites
 
 
 def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts, observer: Observer) -> list[NearMiss]:

@@ -26,6 +26,8 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
         facts = GraphFacts(graph)
         long = attention.run(graph, facts, phase, settings, observer)
         facts = GraphFacts(graph) if any(site.outcome == "fused" for site in long.values()) else facts
+        if phase is Phase.SPLIT and (spared := attention.spare_copies(graph, facts, settings, observer)):
+            sites, facts = sites | spared, GraphFacts(graph)
         sites |= long | arithmetic.run(graph, facts, settings.recognised_in(phase), settings, observer)
     return {root: sites[root] for root in in_order if root in sites}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same
+from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import Expr, Value, aten, evaluate, example, shape
 from fusewright.passes.rewriting.region import same_layout
@@ -77,6 +78,16 @@ class Builder:
         """Later views and the caller may rely on the old strides."""
         self._successors[old] = new if same_layout(example(new), example(old)) else self._dense(new, example(old))
         old.replace_all_uses_with(self._successors[old])
+
+    def erase_if_dead(self, nodes: Iterable[Node], taken_as_pure: Collection[Node] = ()) -> None:
+        """And so whatever only they needed."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            is_pure = node in taken_as_pure or (node.op == "call_function" and not kinds.has_effect(node))
+            if is_pure and not node.users and not node._erased:
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
 
     def traced(self, function: Callable[..., Any], *operands: Node) -> Any:
         """The nodes of a function's results, as Inductor would have traced them."""

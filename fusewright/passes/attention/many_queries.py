@@ -38,13 +38,13 @@ CUDNN = BackEnd("cudnn", aten._scaled_dot_product_cudnn_attention_backward, take
 EFFICIENT = BackEnd("efficient", aten._scaled_dot_product_efficient_attention_backward, takes_groups=False)
 FLASH = BackEnd("flash", aten._scaled_dot_product_flash_attention_backward, takes_groups=True)
 CPU = BackEnd("cpu flash", aten._scaled_dot_product_flash_attention_for_cpu_backward, takes_groups=True)
-_BACK_ENDS = {
-    aten.scaled_dot_product_attention: UNCHOSEN,
+CHOSEN_BACK_ENDS = {
     aten._scaled_dot_product_cudnn_attention: CUDNN,
     aten._scaled_dot_product_efficient_attention: EFFICIENT,
     aten._scaled_dot_product_flash_attention: FLASH,
     aten._scaled_dot_product_flash_attention_for_cpu: CPU,
 }
+_BACK_ENDS = CHOSEN_BACK_ENDS | {aten.scaled_dot_product_attention: UNCHOSEN}
 _KEEPS_SCORES = -(2.0**17)  # added to a bias down to this, a float32 score is still as exact as a bfloat16
 
 

@@ -56,13 +56,7 @@ class Rewirer:
         return [*old, *(grouping.nodes if grouping else ())], new
 
     def erase_what_died(self) -> None:
-        pending = self._perhaps_dead
-        while pending:
-            node = pending.pop()
-            is_pure = node in self._replaced or (node.op == "call_function" and not kinds.has_effect(node))
-            if is_pure and not node.users and not node._erased:
-                pending += node.all_input_nodes
-                self._builder.graph.erase_node(node)
+        self._builder.erase_if_dead(self._perhaps_dead, self._replaced)
 
     def _unrepeated(self, repeat: Repeat, call: Node) -> Node:
         with self._builder.before(call, like=repeat.steps[-1]):

@@ -1,7 +1,4 @@
-"""Lays a transposed residual stream out by rows, and follows the new strides through the graph.
-
-A patch embedding leaves its tokens transposed, and eager's sums keep that layout through every block.
-"""
+"""Gives a tensor another layout, and follows the new strides through the graph."""
 
 from __future__ import annotations
 
@@ -20,66 +17,67 @@ from fusewright.passes.graph.values import aten, evaluate, example, is_tensor, l
 from fusewright.passes.rewriting.fusion import Fusion
 from fusewright.passes.rewriting.rewrite import PROVENANCE
 
-_MATMULS = {aten.mm, aten.addmm, aten.bmm}
+_VENDORS_CALLS = {aten.mm, aten.addmm, aten.bmm, *kinds.ATTENTIONS}
 
 
 class StridesMatterError(Exception):
-    """Something could tell the new strides from the old."""
+    """Something could tell the new strides from the old. The graph is left half changed."""
 
 
 def transposed_origins(fusions: Iterable[Fusion]) -> list[Node]:
-    """The views from which these chains' sums have inherited rows that are not contiguous."""
+    """The views from which these chains have inherited strided rows, as every block does from a patch embedding."""
     read = (node for own in fusions if own.draft.saved is None for node in own.region.inside)
-    found = list(dict.fromkeys(node for node in read if _is_transposed(node) and _inherits_strides(node)))
+    found = list(dict.fromkeys(node for node in read if _is_transposed(node) and inherits_strides(node)))
     seen = set(found)
     for node in found:
-        for operand in node.all_input_nodes if _inherits_strides(node) else ():
+        for operand in node.all_input_nodes if inherits_strides(node) else ():
             if operand not in seen and _is_transposed(operand) and same_shape(shape(operand), shape(node)):
                 seen.add(operand)
                 found.append(operand)
     return sorted(node for node in found if op_of(node) in kinds.PERMUTES)
 
 
-def lay_out_by_rows(origins: Collection[Node], facts: GraphFacts) -> None:
-    """Raises `StridesMatterError` with the graph half changed."""
-    changed: list[Node] = []
-    for origin in origins:
-        if facts.writes.touch(origin):
-            raise StridesMatterError
-        heirs = list(filter(_inherits_strides, origin.users))
-        with origin.graph.inserting_after(origin):
-            copy = origin.graph.call_function(aten.clone.default, (origin,), {"memory_format": torch.contiguous_format})
-        copy.meta = {name: origin.meta[name] for name in PROVENANCE if name in origin.meta} | {"val": evaluate(copy)}
-        for heir in heirs:
-            heir.replace_input_with(origin, copy)
-        changed += heirs
-    _evaluate_onwards(changed)
+def lay_out_by_rows(origin: Node, facts: GraphFacts) -> None:
+    if facts.writes.touch(origin):
+        raise StridesMatterError
+    heirs = list(filter(inherits_strides, origin.users))
+    with origin.graph.inserting_after(origin):
+        copy = origin.graph.call_function(aten.clone.default, (origin,), {"memory_format": torch.contiguous_format})
+    copy.meta = {name: origin.meta[name] for name in PROVENANCE if name in origin.meta} | {"val": evaluate(copy)}
+    for heir in heirs:
+        heir.replace_input_with(origin, copy)
+    _evaluate_onwards(heirs)
+
+
+def replace(old: Node, new: Node) -> None:
+    """By a node of the same values."""
+    readers = kinds.readers(old)
+    old.replace_all_uses_with(new)
+    _evaluate_onwards(readers if layout(old) != layout(new) else [])
 
 
 def _evaluate_onwards(nodes: Collection[Node]) -> None:
     pending, seen = sorted(set(nodes)), set(nodes)
     while pending:
-        node = heapq.heappop(pending)
+        if not _takes_any_strides(node := heapq.heappop(pending)):
+            raise StridesMatterError
         with private_torch.without_autocast():
             before, node.meta["val"] = example(node), evaluate(node)
         node.meta.pop("tensor_meta", None)
         if layout(example(node)) != layout(before):
-            readers = set(kinds.readers(node)) - seen
-            if not all(map(_takes_any_strides, readers)):
-                raise StridesMatterError
-            seen |= readers
-            for reader in readers:
+            for reader in set(kinds.readers(node)) - seen:
+                seen.add(reader)
                 heapq.heappush(pending, reader)
 
 
 def _takes_any_strides(node: Node) -> bool:
     """A `view` may fail where a `reshape` copies. What is returned or written keeps its strides."""
-    if op_of(node) in (aten.view, aten._unsafe_view, aten.view_as, aten.copy, *kinds.COMPLEX_VIEWS):
+    if op_of(node) in (aten.view, aten._unsafe_view, aten.view_as, *kinds.COMPLEX_VIEWS):
         return False
-    return node.target is operator.getitem or op_of(node) in _MATMULS or kinds.is_fusible(node)
+    return node.target is operator.getitem or op_of(node) in _VENDORS_CALLS or kinds.is_fusible(node)
 
 
-def _inherits_strides(node: Node) -> bool:
+def inherits_strides(node: Node) -> bool:
     return node.op == "call_function" and (op_of(node) in kinds.CASTS or kinds.is_pointwise(node))
 
 

@@ -1,0 +1,141 @@
+"""The copies that only move heads before or after tokens."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_leaves
+
+import fusewright
+from tests.passes.common import cat, each, layer_norm, rope, targets, tensors
+from tests.support import assert_matches, rewritten
+
+HEADS, WIDTH, TEXT, IMAGE = 3, 16, 5, 12
+CHANNELS = HEADS * WIDTH
+aten = torch.ops.aten
+
+
+def inputs(batch=2, image=IMAGE):
+    text, image, weights = tensors((batch, TEXT, CHANNELS), (batch, image, CHANNELS), (3, CHANNELS, CHANNELS))
+    return text, image, weights / 8
+
+
+def split(x, weight):
+    return F.linear(x, weight).unflatten(-1, (HEADS, WIDTH))
+
+
+def heads(x, weight):
+    return split(x, weight).transpose(1, 2)
+
+
+def attended(query, key, value):
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).sin()
+
+
+def joined_with_heads_first(text, image, weights):
+    return attended(*(cat(heads(text, own), heads(image, own), dim=2) for own in weights))
+
+
+def normed_and_rotated(text, image, weights):
+    query, key, value = (heads(image, own) for own in weights)
+    query, key, table = layer_norm(query), layer_norm(key), image[0, TEXT:, :WIDTH]
+    for x in (query, key):
+        x[:, :, TEXT:] = rope(x[:, :, TEXT:], table, table)
+    return attended(query, key, value)
+
+
+def made_contiguous(text, image, weights):
+    return attended(*(heads(image, own).contiguous() for own in weights))
+
+
+def repeated_by_one(text, image, weights):
+    query, key, value = (heads(image, own) for own in weights)
+    return attended(query, key, value.repeat_interleave(1, dim=3))
+
+
+def joined_with_tokens_first(text, image, weights):
+    return attended(*(cat(split(text, own), split(image, own), dim=1).transpose(1, 2) for own in weights))
+
+
+def spared(report):
+    return [site.op for site in report.sites if site.family == "attention"].count("no copy")
+
+
+COPIED = {
+    "joined": joined_with_heads_first,
+    "normed and rotated": normed_and_rotated,
+    "made contiguous": made_contiguous,
+    "repeated by one": repeated_by_one,
+}
+
+
+@each("fn", COPIED)
+def test_no_copy_is_left(fn):
+    report = rewritten(fn, *inputs(), provider="triton")
+    assert spared(report) == 1
+    assert aten.clone.default not in targets(report)
+
+
+@each("fn", {"heads first": joined_with_heads_first, "tokens first": joined_with_tokens_first})
+def test_one_samples_products_are_joined_as_matrices(fn):
+    report = rewritten(fn, *inputs(batch=1), skip="projections")
+    cats = report.graphs[0].after.graph.find_nodes(op="call_function", target=aten.cat.default)
+    assert spared(report) == 1
+    assert [node.meta["val"].ndim for node in cats][1:] == [2, 2]
+
+
+def returns_its_cache(text, image, weights):
+    query, key, value = (heads(image, own).contiguous() for own in weights)
+    return attended(query, key, value), query, key, value
+
+
+def returns_a_function_of_its_query(text, image, weights):
+    query = heads(image, weights[0]).contiguous()
+    return attended(query, query, query), query.cos()
+
+
+def reads_by_strides(text, image, weights):
+    query = heads(image, weights[0]).contiguous()
+    return attended(query, query, query) + query.as_strided((CHANNELS,), (1,))
+
+
+def aligns_its_operands(text, image, weights):
+    return attended(*(heads(image, own)[..., 1:9].contiguous() for own in weights))
+
+
+LEFT = {
+    "unaligned": aligns_its_operands,
+    "returned": returns_its_cache,
+    "its layout reaches an output": returns_a_function_of_its_query,
+    "read by its strides": reads_by_strides,
+    "several samples": joined_with_tokens_first,
+}
+
+
+@each("fn", LEFT)
+def test_a_copy_stays_if_someone_could_tell(fn):
+    report = rewritten(fn, *(given := inputs()))
+    assert spared(report) == 0
+    assert [x.stride() for x in tree_leaves(report.output)] == [x.stride() for x in tree_leaves(fn(*given))]
+
+
+def test_training_keeps_what_its_backward_reads():
+    text, image, weights = inputs()
+    report = fusewright.explain(made_contiguous, policy="always")(text, image, weights.requires_grad_())
+    assert spared(report) == 0
+    outputs = report.output, made_contiguous(text, image, weights)
+    assert_matches(*(torch.autograd.grad(own.sum(), weights) for own in outputs))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_inductor_gives_eagers_values_at_any_length():
+    def fn(*given):
+        return joined_with_heads_first(*given), normed_and_rotated(*given)
+
+    compiled = torch.compile(fn, backend=fusewright.backend(policy="always", only="attention"))
+    torch._dynamo.maybe_mark_dynamic((given := inputs(batch=1))[1], 1)
+    out, (code,) = run_and_get_code(compiled, *given)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_matches((out, compiled(*(later := inputs(batch=1, image=20)))), (fn(*given), fn(*later)))
+    assert code.count("# alias") >= 4  # each product of the key and the value is written in its place
