@@ -8,15 +8,18 @@ from torch.utils._pytree import tree_leaves
 
 import fusewright
 from tests.passes.common import cat, each, layer_norm, rope, targets, tensors
-from tests.support import assert_matches, rewritten
+from tests.support import DEVICE, assert_matches, rewritten
 
 HEADS, WIDTH, TEXT, IMAGE = 3, 16, 5, 12
 CHANNELS = HEADS * WIDTH
+DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16  # the back end for float32 has one layout for its result
 aten = torch.ops.aten
 
 
 def inputs(batch=2, image=IMAGE):
-    text, image, weights = tensors((batch, TEXT, CHANNELS), (batch, image, CHANNELS), (3, CHANNELS, CHANNELS))
+    text, image, weights = tensors(
+        (batch, TEXT, CHANNELS), (batch, image, CHANNELS), (3, CHANNELS, CHANNELS), dtype=DTYPE
+    )
     return text, image, weights / 8
 
 
