@@ -75,7 +75,7 @@ def test_later_requests_are_fused_too_and_many_rows_cost_one_compilation():
             graphs.setdefault(backend, []).append(counters["stats"]["unique_graphs"])
     (code,), (few, many) = codes, graphs["aot_eager"]
     assert "fusewright_attention" in code
-    assert "extern_kernels.mm(" not in code
+    assert code.count("extern_kernels.mm(") <= 1  # some releases of transformers make the angles with one
     assert graphs["fusewright"] == [few, many + 1]
 
 

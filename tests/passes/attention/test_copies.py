@@ -32,7 +32,7 @@ def heads(x, weight):
 
 
 def attended(query, key, value):
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2).sin()
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2) * 2
 
 
 def joined_with_heads_first(text, image, weights):
@@ -41,7 +41,7 @@ def joined_with_heads_first(text, image, weights):
 
 def normed_and_rotated(text, image, weights):
     query, key, value = (heads(image, own) for own in weights)
-    query, key, table = layer_norm(query), layer_norm(key), image[0, TEXT:, :WIDTH]
+    query, key, table = layer_norm(query), layer_norm(key), image[0, TEXT:, :WIDTH].cos()
     for x in (query, key):
         x[:, :, TEXT:] = rope(x[:, :, TEXT:], table, table)
     return attended(query, key, value)
