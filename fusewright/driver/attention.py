@@ -66,6 +66,8 @@ def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: 
         return {}
     sites = {}
     for own, instead in zip(found, new, strict=True):
+        if not instead:  # an earlier call had the same operands
+            continue
         builder.erase_if_dead(old := [*own.before, own.root])
         observer.rewired_attention(own.root, list(dict.fromkeys(old)), instead)
         sites[own.root] = Site(

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same_shape
-from fusewright.passes.graph import kinds
+from fusewright.passes.graph import aliases, kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, evaluate, example, is_tensor, layout, op_of, shape
 from fusewright.passes.rewriting.fusion import Fusion
@@ -53,28 +54,33 @@ def replace(old: Node, new: Node) -> None:
     """By a node of the same values."""
     readers = kinds.readers(old)
     old.replace_all_uses_with(new)
-    _evaluate_onwards(readers if layout(old) != layout(new) else [])
+    _evaluate_onwards(readers)
 
 
 def _evaluate_onwards(nodes: Collection[Node]) -> None:
+    """Through every view too, since examples show Inductor what shares memory, and a reshape may now copy."""
     pending, seen = sorted(set(nodes)), set(nodes)
     while pending:
         if not _takes_any_strides(node := heapq.heappop(pending)):
             raise StridesMatterError
         with private_torch.without_autocast():
-            before, node.meta["val"] = example(node), evaluate(node)
-        node.meta.pop("tensor_meta", None)
-        if layout(example(node)) != layout(before):
+            new = evaluate(node)
+        if aliases.aliased_input(node) or layout(new) != layout(node):
+            node.meta["val"] = new
+            node.meta.pop("tensor_meta", None)
             for reader in set(kinds.readers(node)) - seen:
                 seen.add(reader)
                 heapq.heappush(pending, reader)
 
 
 def _takes_any_strides(node: Node) -> bool:
-    """A `view` may fail where a `reshape` copies. What is returned or written keeps its strides."""
-    if op_of(node) in (aten.view, aten._unsafe_view, aten.view_as, *kinds.COMPLEX_VIEWS):
+    """What is returned or written keeps its strides, and a `view` may fail where a `reshape` copies."""
+    if not (node.target is operator.getitem or op_of(node) in _VENDORS_CALLS or kinds.is_fusible(node)):
         return False
-    return node.target is operator.getitem or op_of(node) in _VENDORS_CALLS or kinds.is_fusible(node)
+    if op_of(node) in kinds.COPIES and aliases.is_returned(node):  # Inductor would drop it as idle
+        return False
+    is_repeatable = not free_unbacked_symbols(example(node))  # each evaluation makes such a size anew
+    return is_repeatable and op_of(node) not in (aten.view, aten._unsafe_view, aten.view_as, *kinds.COMPLEX_VIEWS)
 
 
 def inherits_strides(node: Node) -> bool:

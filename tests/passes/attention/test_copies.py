@@ -106,7 +106,17 @@ def aligns_its_operands(text, image, weights):
     return attended(*(heads(image, own)[..., 1:9].contiguous() for own in weights))
 
 
+def contiguous(image, weights):
+    return [heads(image, own).contiguous() for own in weights]
+
+
+def returns_two_copies(text, image, weights):
+    query, key, value = contiguous(image, weights)
+    return attended(query, key, value), (turned := (key * 2).transpose(1, 2)).contiguous(), turned.flatten(2)
+
+
 LEFT = {
+    "its copies would be one": returns_two_copies,
     "unaligned": aligns_its_operands,
     "returned": returns_its_cache,
     "its layout reaches an output": returns_a_function_of_its_query,
@@ -120,6 +130,38 @@ def test_a_copy_stays_if_someone_could_tell(fn):
     report = rewritten(fn, *(given := inputs()))
     assert spared(report) == 0
     assert [x.stride() for x in tree_leaves(report.output)] == [x.stride() for x in tree_leaves(fn(*given))]
+
+
+@torch.no_grad()
+def test_a_size_that_depends_on_the_keys_values():
+    def fn(text, image, weights):
+        query, key, value = contiguous(image, weights)
+        return attended(query, key, value), key[key[..., 0] > 0].sum()
+
+    compiled = torch.compile(fn, backend=fusewright.backend(policy="always", codegen="none"), fullgraph=True)
+    assert_matches(compiled(*(given := inputs())), fn(*given))
+
+
+def test_two_calls_that_share_their_operands_are_one_site():
+    def fn(text, image, weights):
+        query, key, value = contiguous(image, weights)
+        return [F.scaled_dot_product_attention(own, key, value).sum(1) for own in (query, query.sin())]
+
+    report = rewritten(fn, *inputs())
+    assert spared(report) == 1
+    assert "no copy" in report.to_html()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_inductor_still_knows_what_shares_memory():
+    def fn(text, image, weights, index):
+        query, key, value = contiguous(image, weights)
+        sums = key.cos().sum(2)
+        return attended(query, key, value), sums[1:] @ sums.index_put((index,), sums[0])[1:].mT
+
+    given = *inputs(), torch.ones(1, dtype=torch.int64, device=DEVICE)
+    assert_matches(torch.compile(fn, backend=fusewright.backend(policy="always"))(*given), fn(*given))
 
 
 def test_training_keeps_what_its_backward_reads():

@@ -69,6 +69,28 @@ def test_it_stays_transposed_if_someone_could_tell(fn, only_whole_rows_gain):
     assert len(after) <= len(before)
 
 
+def writes_to_a_copy(x):
+    return x.sum(1) + x.contiguous().mul_(2).sum(1) + x.sum(1)
+
+
+def writes_through_a_view(x):
+    x.transpose(1, 2).flatten(1)[:, :9] = 0
+    return x.sum(1)
+
+
+@pytest.mark.parametrize("write", [writes_to_a_copy, writes_through_a_view])
+@torch.no_grad()
+def test_an_exported_program_keeps_its_views_and_its_copies(write, only_whole_rows_gain):
+    class Model(torch.nn.Module):
+        def forward(self, *given):
+            return write(stream(*given))
+
+    module = torch.export.export(Model(), given := inputs()).module()
+    fusewright.FusionPass(provider="triton", skip="projections")(module.graph)
+    module.recompile()
+    assert_matches(module(*given), Model()(*given))
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_inductor_follows_the_new_strides_at_any_length(only_whole_rows_gain):
