@@ -50,9 +50,10 @@ def test_every_kernel_fits(name):
 
     built = [row for row in map(str.split, result.stdout.splitlines()) if row and row[0] in KERNELS and row[1] != "-"]
     shared_memory = target_named(name).family.shared_kib * 1024
-    for kernel, registers, spills, shared, *_, last in built:
+    for kernel, registers, spills, shared, *others, last in built:
         assert (int(registers) > 0, int(spills), int(shared) <= shared_memory) == (True, 0, True)
-        assert kernel not in MATMULS or re.search("mma|mfma", last)
+        multiplies = kernel in MATMULS and "BLOCK_M" in " ".join(others)  # the experts' sort and sum do not
+        assert not multiplies or re.search("mma|mfma", last)
     if int8 := [row[-1] for row in built if row[0] == "GEMM-A8W8"]:
         assert int8[0].startswith(INT8_INSTRUCTIONS[name])  # the first is the tile for prefill
 

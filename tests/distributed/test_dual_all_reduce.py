@@ -207,7 +207,7 @@ def test_a_size_that_depends_on_the_data_is_left_to_the_op(ranks):
 
 
 def test_the_kernel_source_is_in_the_cache_key():
-    read, digest = Path.read_bytes, cache_key._source_digest.__wrapped__
+    read, digest = Path.read_bytes, cache_key.source_digest.__wrapped__
     with mock.patch.object(Path, "read_bytes", lambda file: read(file) + b" " * (file.suffix == ".hip")):
         changed = digest()
     assert changed != digest()
