@@ -37,9 +37,8 @@ def build(*arguments, **variables):
 def available(name):
     """The kernels that a target runs with this Triton."""
     needs_newer_triton = name == "gfx1250" and version("triton").startswith("3.6")
-    return (
-        set(KERNELS) - set(target_named(name).family.lacks) - set([*MATMULS, ATTENTION] if needs_newer_triton else ())
-    )
+    with_matrices = {*MATMULS, ATTENTION, "experts"}
+    return set(KERNELS) - set(target_named(name).family.lacks) - (with_matrices if needs_newer_triton else set())
 
 
 @pytest.mark.slow
@@ -52,7 +51,7 @@ def test_every_kernel_fits(name):
     shared_memory = target_named(name).family.shared_kib * 1024
     for kernel, registers, spills, shared, *others, last in built:
         assert (int(registers) > 0, int(spills), int(shared) <= shared_memory) == (True, 0, True)
-        multiplies = kernel in MATMULS and "BLOCK_M" in " ".join(others)  # the experts' sort and sum do not
+        multiplies = kernel in MATMULS or (kernel == "experts" and "BLOCK_M" in " ".join(others))
         assert not multiplies or re.search("mma|mfma", last)
     if int8 := [row[-1] for row in built if row[0] == "GEMM-A8W8"]:
         assert int8[0].startswith(INT8_INSTRUCTIONS[name])  # the first is the tile for prefill
@@ -79,7 +78,8 @@ def test_the_launches_cover_every_kernel(name):
     package = fusewright.kernels.triton
     modules = [importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__)]
     kernels = {name for module in modules for name in vars(module) if name.startswith("fusewright_")}
-    launches = [planned.launch for table in tuning.KERNELS for planned in launches_for(target_named(name), table)]
+    tables = *tuning.KERNELS, "experts"
+    launches = [planned.launch for table in tables for planned in launches_for(target_named(name), table)]
     assert {launch.skeleton.__name__ for launch in launches} == kernels
 
 

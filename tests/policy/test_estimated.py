@@ -67,7 +67,7 @@ AT_THE_FLOOR = "Inductor's own kernel is already about as fast as a copy"
 SHORT_CACHE = "with no mask and no repeat to drop, the vendor's kernel is as fast at this size"
 WITH_A_SUM, GATED = ("projections", "chain"), [("projections", "linear_glu"), ("glu", "linear_glu")]
 NORM, BOTH, GATE = ("adaln", "adaln"), ("adaln", "residual_adaln"), ("residual_gate", "residual_adaln")
-SIBLINGS = ("projections", "linears")
+SIBLINGS, NO_COPY = ("projections", "linears"), ("attention", "no copy")
 ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("residual_gate", AT_THE_FLOOR)
 
 
@@ -78,9 +78,9 @@ ROPE, GELU, LAST_GATE = ("rope", "qk_rope"), ("linear_gelu", "linear_gelu"), ("r
             "minimax-h3",
             [NORM, ROPE, ROPE, GATE, BOTH, ("glu", AT_THE_FLOOR), ("residual_gate", "residual_gate"), SIBLINGS],
         ),
-        ("flux", [SIBLINGS, *[NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
-        ("qwen-image", [SIBLINGS, *[NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
-        ("wan", [NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE]),
+        ("flux", [SIBLINGS, NO_COPY, *[NORM, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
+        ("qwen-image", [SIBLINGS, NO_COPY, *[NORM, ROPE, ROPE, GATE, BOTH, GELU, LAST_GATE] * 2]),
+        ("wan", [NORM, ROPE, ROPE, GATE, ("adaln", "chain"), GELU, LAST_GATE]),
         ("qwen3-8b-prefill", [ROPE, ROPE, ("glu", AT_THE_FLOOR)]),
         ("qwen3-0.6b-decode", [SIBLINGS, ROPE, ROPE, ("attention", SHORT_CACHE), *[WITH_A_SUM] * 2, *GATED]),
     ],
@@ -253,7 +253,8 @@ def test_every_norm_and_rotation_of_a_diffusion_model_is_fused(verdicts, build):
     call = build(Options("meta")).bind(None)
     found = verdicts(*on_the_host(call.func, call.args))
     assert len(found) > 25
-    assert not [verdict for family, verdict in found if " " in verdict and family != "residual_gate"]
+    assert NO_COPY in found
+    assert {own for own in found if " " in own[1]} <= {NO_COPY, LAST_GATE}
 
 
 def test_a_position_embedding_that_every_layer_adds_is_never_written(verdicts):

@@ -13,9 +13,10 @@ from fusewright.common.errors import UnsupportedError
 from fusewright.kernels import tuning
 from fusewright.kernels.hip import communicator, runtime
 from fusewright.kernels.targets import Target
+from fusewright.ops.stages.stage import EXPERTS
 
 _ALL_REDUCE = "dual_all_reduce"
-KERNELS = (*tuning.KERNELS, _ALL_REDUCE)
+KERNELS = (*tuning.KERNELS, EXPERTS, _ALL_REDUCE)
 
 
 @dataclasses.dataclass(frozen=True)

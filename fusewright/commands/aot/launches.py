@@ -16,9 +16,10 @@ from fusewright.kernels.source import entry_point
 from fusewright.kernels.tuning.names import MATMULS
 from fusewright.lowerings.providers.triton import plan
 from fusewright.lowerings.providers.writes import writes_of
+from fusewright.ops.chains.chain import Chain
 from fusewright.ops.chains.naming import named
 from fusewright.ops.definition.definition import Call
-from fusewright.ops.stages.stage import ROWS
+from fusewright.ops.stages.stage import EXPERTS, ROWS
 
 _PREFILL_ROWS, _DECODE_ROWS = 8192, 16
 _META = torch.device("meta")
@@ -42,7 +43,7 @@ def launches_for(target: targets.Target, table: str, everything: bool = False) -
     """A table's first sample in each of its bands and the others at one size; or else every sample in every band."""
     distinct: dict[str, Planned] = {}
     with targets.assuming(target):
-        for planned in _plans(table, everything):
+        for planned in _of_chains(unnamed.of_a_mixture()) if table == EXPERTS else _plans(table, everything):
             distinct.setdefault(_identity(planned), planned)
     return list(distinct.values())
 
@@ -53,12 +54,16 @@ def _plans(table: str, everything: bool) -> Iterator[Planned]:
     for place, sample in enumerate(samples):
         yield from _planned(sample, _row_counts(table) if everything or place == 0 else [hardest])
     yield from _at_any_width(samples[-1].call(hardest))
-    for chain in unnamed.for_table(table):
+    yield from _of_chains(unnamed.for_table(table))
+    for columns, depth in _shapes(table):
+        yield from _planned(samples[0], _row_counts(table, (columns, depth)), columns=columns, depth=depth)
+
+
+def _of_chains(chains: list[Chain]) -> Iterator[Planned]:
+    for chain in chains:
         op, arguments = named(chain, torch.is_tensor)
         call = op.bind(**arguments)
         yield from (_of(call, launch) for launch in plan(call, call.chain.empty_outputs()))
-    for columns, depth in _shapes(table):
-        yield from _planned(samples[0], _row_counts(table, (columns, depth)), columns=columns, depth=depth)
 
 
 def _planned(sample: Typical, row_counts: list[int], **sizes: Any) -> Iterator[Planned]:

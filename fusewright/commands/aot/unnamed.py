@@ -22,11 +22,12 @@ _META = torch.device("meta")
 
 
 def for_table(table: str) -> list[Chain]:
-    """The experts have no table. For several tokens they need matrix instructions, and so go with the matmuls."""
-    if table == "linear_glu":
-        return [_experts(16, is_interleaved=True)]
-    chains = *_backward(), *_in_float8(), _router(), _experts(1, is_interleaved=False)
-    return [chain for chain in chains if chain.tuning_table == table]
+    return [chain for chain in (*_backward(), *_in_float8()) if chain.tuning_table == table]
+
+
+def of_a_mixture() -> list[Chain]:
+    """These have no table."""
+    return [_router(), _experts(1, is_interleaved=False), _experts(16, is_interleaved=True)]
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -154,6 +154,8 @@ class _Merge:
             with _excused():
                 if (draft.early and len(draft.outputs) == 1) or shared_experts.is_routed(draft):
                     draft = self._with_what_follows(draft, _precisions_of(draft), is_free=True)
+                elif draft.early is None:  # a layer with its activation
+                    self._offer(draft)
                 wider = (
                     prologues.with_norm(draft, self._growth),
                     shared_experts.with_a_shared_expert(draft, lone, gated),

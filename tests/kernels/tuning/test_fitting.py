@@ -75,8 +75,6 @@ def test_every_launch_of_the_largest_tile_is_cut(tmp_path, monkeypatch, kernel):
     write_tables(tmp_path, "gfx1100", LARGEST)
     monkeypatch.setenv("FUSEWRIGHT_TUNING_DIR", str(tmp_path))
     for planned in launches_for(target_named("gfx1100"), kernel, everything=True):
-        if "BLOCK_M" not in planned.tile:  # the launches around the experts' matmuls
-            continue
         m, n, k = (planned.tile[f"BLOCK_{side}"] for side in "MNK")
         assert max((m + n) * k * planned.launch.arguments["x"][0].element_size(), m * n * 2) <= 64 * 1024
 
