@@ -1,4 +1,4 @@
-"""Whether a mixture's kernels beat what stock runs. The bounds are from the measurements in docs/performance.md."""
+"""Whether a mixture's kernels beat what stock runs. They are timed up to 64 tokens in docs/performance.md."""
 
 from __future__ import annotations
 
