@@ -30,6 +30,7 @@ import fusewright
 from benchmarks.options import Options
 from benchmarks.workloads.models import diffusion
 from benchmarks.workloads.serving import SERVING
+from fusewright.kernels.triton import addressing
 from fusewright.lowerings.providers.triton import TritonProvider, plan
 from tests import decoders, interpreter, mixtures
 from tests.passes.common import adaln, cat, interleave, pairs, rms_norm, rope, turn
@@ -54,6 +55,10 @@ class CompiledOnly:
 @functools.cache
 def interpreted(function):
     return InterpretedFunction(function)
+
+
+def call_interpreted(function, *args, **named):
+    return (addressing._interpreted_bound if function.__name__ == "bound" else interpreted(function.fn))(*args, **named)
 
 
 class Interpreted(CompiledOnly):
@@ -146,7 +151,7 @@ def launch_each_chain(dynamic):
 
 def interpret_with(launcher):
     async_compile.AsyncCompile.triton = lambda *args, **_: load(launcher, *args)
-    triton.JITFunction.__call__ = lambda function, *args, **named: interpreted(function.fn)(*args, **named)
+    triton.JITFunction.__call__ = call_interpreted
     interpreter.patch_the_language_once_a_launch()
     interpreter.skip_overflow_checks()
     interpreter.round_like_a_gpu()

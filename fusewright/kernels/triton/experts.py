@@ -8,6 +8,7 @@ the weights' `sums` and the operands' `values`. The number `EXPERTS` stands for 
 import triton
 import triton.language as tl
 
+from fusewright.kernels.triton.addressing import bound
 from fusewright.kernels.triton.products import sums_of_a_tile, sums_of_one_row
 
 _X, _WEIGHTS, _COLUMNS, _OPERANDS, _OUT = map(tl.constexpr, range(5))  # in `shared`; the first two are matrices
@@ -23,12 +24,12 @@ def fusewright_pairs_by_expert(
     # fmt: on
     """A program lists one expert's pairs in `order`, after those of the lower experts, and notes where in `spans`."""
     own, end, pair = tl.program_id(0), 0, tl.arange(0, BLOCK)
-    for start in range(0, tokens * CHOICES, BLOCK):
+    for start in range(0, bound(tokens * CHOICES), BLOCK):
         exists = start + pair < tokens * CHOICES
         expert = _expert_of(chosen, start + pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT)
         end += tl.sum((exists & (expert < own)).to(tl.int32))
     tl.store(spans + 2 * own, end)
-    for start in range(0, tokens * CHOICES, BLOCK):
+    for start in range(0, bound(tokens * CHOICES), BLOCK):
         exists = start + pair < tokens * CHOICES
         is_own = exists & (_expert_of(chosen, start + pair, exists, EXPERTS, CHOICES, MAY_BE_ABSENT) == own)
         tl.store(order + end + tl.cumsum(is_own.to(tl.int32), 0) - 1, start + pair, mask=is_own)
