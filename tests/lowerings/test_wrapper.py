@@ -93,6 +93,7 @@ def test_float8_needs_no_kernel_of_inductors():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shapes", sampled(["static", "dynamic"], "static"))
-def test_a_mixture_is_four_launches_for_one_token_and_five_for_more(shapes):
-    expected = [f"fusewright_{name}" for name in ("matmul", "router", "experts", "experts", "rows")]
-    assert python(SCRIPT, "mixture_layer", shapes, **WITHOUT_A_GPU) == [expected[: 4 + (shapes == "dynamic")]] * 2
+def test_a_mixture_is_four_launches_for_one_token_and_six_for_more(shapes):
+    after_the_router = ["pairs", "experts", "experts", "rows"] if shapes == "dynamic" else ["experts", "experts"]
+    expected = [f"fusewright_{name}" for name in ("matmul", "router", *after_the_router)]
+    assert python(SCRIPT, "mixture_layer", shapes, **WITHOUT_A_GPU) == [expected] * 2

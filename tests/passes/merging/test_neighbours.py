@@ -95,5 +95,7 @@ def test_the_nodes_of_a_family_that_is_skipped_stay():
     "rounded",
     {"by a cast": lambda x, m: (x * m).bfloat16().float(), "by its dtype": lambda x, m: x * (m.half() * m.half())},
 )
-def test_a_coarser_rounding_is_kept(rounded):
+def test_a_coarser_rounding_is_kept(rounded, request):
+    if torch.__version__ < "2.12" and "cast" in request.node.name:
+        pytest.skip("this Inductor drops the round trip before any pass sees it")
     assert_one_op(lambda x, y, m, _: rms_norm(rounded(x, m)) * (1 + m), *inputs())
