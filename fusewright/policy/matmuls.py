@@ -11,11 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fusewright.common import private_torch
 from fusewright.common.sizes import Size, count, hint, may_be_within, same
 from fusewright.ops.definition.definition import Call
 from fusewright.ops.stages.linear import LinearOfParts, Matmul, WideLinear
-from fusewright.passes.matmul.linear_gelu import IN_A_TEMPLATE
+from fusewright.passes.matmul.linear_gelu import IN_A_TEMPLATE, inductor_writes_matmuls
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.costs import NEIGHBOURS, UNALIGNED, VECTOR_BYTES, Saving, has_rival_timings
 from fusewright.policy.interface import Bound, Gain, Refusal, provided_at_most
@@ -63,7 +62,7 @@ def as_an_epilogue(call: Call, around: Surroundings) -> Gain | Refusal:
     rows, (columns, depth), widths = count(x.shape[:-1]), map(hint, weight.shape), _widths_of_parts(call)
     if (around.extra_bytes and not widths) or saving(call, around).bytes < 0:
         return Refusal(NEIGHBOURS)
-    if private_torch.inductor_config.max_autotune or private_torch.inductor_config.max_autotune_gemm:
+    if inductor_writes_matmuls():
         return Refusal(IN_A_TEMPLATE)
     if any(size * x.element_size() % VECTOR_BYTES for size in (columns, depth, *widths)):
         return Refusal(UNALIGNED)

@@ -17,17 +17,7 @@ from fusewright.passes.attention import built_in, few_queries
 from fusewright.passes.attention.building import Builder
 from fusewright.passes.graph import aliases, kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import (
-    argument,
-    aten,
-    dtype,
-    example,
-    is_tensor,
-    named_arguments,
-    op_of,
-    shape,
-    source,
-)
+from fusewright.passes.graph.values import argument, aten, dtype, example, is_tensor, op_of, shape, source
 from fusewright.passes.rewriting import strides
 from fusewright.passes.rewriting.region import same_layout
 
@@ -55,10 +45,11 @@ def around(call: Node, facts: GraphFacts) -> Copies | None:
         return None
     if any(own is not reading.result and own.users for own in call.users):  # a backward pass reads it all again
         return None
-    query, key, value = (named_arguments(call)[name] for name in ("query", "key", "value"))
     after = _copy_after(reading.result)
-    turned = [*_origins(query), *_origins(key)] if after and any(_origins(query)) else []
-    spared = [own for own in (key, value) if _is_a_copied_product(own) or _products_joined_in(own)]
+    of_the_query = list(_origins(reading.query)) if after else []
+    turned = [*of_the_query, *_origins(reading.key)] if of_the_query else []
+    attended: tuple[Any, ...] = reading.key, reading.value
+    spared = [own for own in attended if _is_a_copied_product(own) or _products_joined_in(own)]
     before = sorted(own for own in {*turned, *spared} if not _could_be_told(own, facts))
     return Copies(call, before, after if turned else None) if before else None
 

@@ -25,6 +25,10 @@ from fusewright.passes.sites.match import Draft, Match, NearMiss, Output, guarde
 IN_A_TEMPLATE = "with max-autotune, Inductor can fuse the GELU into a matmul of its own"
 
 
+def inductor_writes_matmuls() -> bool:
+    return private_torch.inductor_config.max_autotune or private_torch.inductor_config.max_autotune_gemm
+
+
 @dataclasses.dataclass(eq=False)
 class LinearGelu(Match):
     family = "linear_gelu"
@@ -63,7 +67,7 @@ class ExactGelu(Match):
         return between([self.linear.matmul], [], [self.root], facts)
 
     def draft(self, facts: GraphFacts) -> Draft:
-        if private_torch.inductor_config.max_autotune or private_torch.inductor_config.max_autotune_gemm:
+        if inductor_writes_matmuls():
             raise DeclinedError(IN_A_TEMPLATE)
         product = self.linear.matmul
         x = product if self.linear.result is product else Pointwise("add", (product, self.linear.bias))

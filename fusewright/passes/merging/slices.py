@@ -12,7 +12,7 @@ from fusewright.ops.chains.chain import activations_of, in_order, skeleton_of
 from fusewright.ops.stages.cat import Cat
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.values import Value, argument, aten, dtype, example, op_of, shape, source
-from fusewright.passes.merging.growth import Growth
+from fusewright.passes.merging.growth import Growth, ProducerOf
 from fusewright.passes.merging.joins import edge_to, substituted
 from fusewright.passes.merging.placement import cut_of, destination_of
 from fusewright.passes.merging.views import CannotFollowError, Narrow, viewed
@@ -52,7 +52,7 @@ class _Placement(NamedTuple):
     others: Node | None = None  # the slice that holds the other rows, if a cat joins them
 
 
-def _placement_at(node: Any, root: Node) -> _Placement | None:
+def _placement_at(node: Any, chain_of: ProducerOf) -> _Placement | None:
     """`y[:, n:] = part`, or `cat([y[:, :n], part], 1)`"""
     if op_of(node) is aten.slice_scatter:
         axis, start, stop = _bounds(node, 2)
@@ -60,7 +60,7 @@ def _placement_at(node: Any, root: Node) -> _Placement | None:
         return _Placement(source(node), node.args[1], axis, stop is None) if is_at_an_end else None
     if op_of(node) is not aten.cat or len(parts := source(node)) != 2:
         return None
-    is_last = edge_to(parts[1], dict[Any, Any]({root: Draft([], shape(root))}).get) is not None
+    is_last = edge_to(parts[1], chain_of) is not None
     others, part = parts if is_last else parts[::-1]
     if others.target is not aten.slice.Tensor or not same_shape(shape(source(others)), shape(node)):
         return None
@@ -71,10 +71,11 @@ def _placement_at(node: Any, root: Node) -> _Placement | None:
 def over_its_norm(root: Node, draft: Draft, growth: Growth) -> Draft | None:
     """`y = norm(x); y[:, n:] = chain(y[:, n:])`, as a cat of the first rows' norm and the others' norm and chain."""
     end: Any = destination_of(root)
-    if len(draft.outputs) > 1 or (placement := _placement_at(end, root)) is None:
+    chain_of = dict[Any, Draft]({root: draft}).get
+    if len(draft.outputs) > 1 or (placement := _placement_at(end, chain_of)) is None:
         return None
     (whole, part, axis, is_last, others), value = placement, draft.outputs[0].value
-    written, normed = edge_to(part, dict[Any, Draft]({root: draft}).get), edge_to(whole, growth.plain)
+    written, normed = edge_to(part, chain_of), edge_to(whole, growth.plain)
     if not written or not normed or written.views or normed.views or axis == -1:
         return None
     length, rest = draft.shape[axis], shape(whole)[axis] - draft.shape[axis]
