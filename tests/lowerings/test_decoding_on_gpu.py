@@ -15,6 +15,8 @@ from tests.support import assert_matches, randn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::FutureWarning")]
 DTYPE = torch.bfloat16
+# A product of depth 1, with which some releases of transformers make the rotation's angles.
+ANGLES = re.compile(r"extern_kernels\.mm\(reinterpret_tensor\(\w+, \(\d+, 1\)")
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +77,7 @@ def test_later_requests_are_fused_too_and_many_rows_cost_one_compilation():
             graphs.setdefault(backend, []).append(counters["stats"]["unique_graphs"])
     (code,), (few, many) = codes, graphs["aot_eager"]
     assert "fusewright_attention" in code
-    assert code.count("extern_kernels.mm(") <= 1  # some releases of transformers make the angles with one
+    assert "extern_kernels.mm(" not in ANGLES.sub("", code)
     assert graphs["fusewright"] == [few, many + 1]
 
 

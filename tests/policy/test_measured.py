@@ -34,20 +34,22 @@ def folder(tmp_path, monkeypatch):
 
 
 def inputs_read(side):
-    return hasattr(side, "graph") and [bool(node.users) for node in side.graph.find_nodes(op="placeholder")]
+    nodes = side.graph.find_nodes(op="placeholder") if hasattr(side, "graph") else []
+    return {place for place, node in enumerate(nodes) if node.users}
 
 
 @pytest.fixture
 def card(monkeypatch):
-    """A trial's sides must give equal values for equal inputs. `card.ours` is then its time, against 10 µs."""
+    """Each trial must give equal values on both sides. `card.ours` is then its time, against 10 µs."""
     card = SimpleNamespace(ours=5.0, trials=0, name="Some Card")
 
     def time_replays(batches, *_):
         stock, ours = (batches[name][place] for place, name in enumerate(("stock", "ours")))
+        for place in inputs_read(ours.func) ^ inputs_read(stock.func):  # each side reads its own spelling of a table
+            stock.args[place].fill_(0.5)
         for mine, theirs in zip(ours.args, stock.args, strict=True):
             mine.copy_(theirs)
-        if inputs_read(ours.func) == inputs_read(stock.func):  # two spellings of one table get unrelated numbers
-            assert_matches(ours(), stock(), torch.bfloat16)
+        assert_matches(ours(), stock(), torch.bfloat16)
         card.trials += 1
         return {"stock": [10.0], "ours": [card.ours]}
 

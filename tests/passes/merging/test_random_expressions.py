@@ -44,9 +44,9 @@ def source(core, seed):
 
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("core", CORES)
-def test_it_is_one_kernel_that_writes_into_a_slice(core, seed):
+def test_it_is_one_kernel_that_writes_into_a_slice(core, seed, request):
     if torch.__version__ < "2.12" and (core, seed) == ("glu", 10):
-        pytest.xfail("a GLU before this torch's spelling of ELU stays with Inductor")
+        request.applymarker(pytest.mark.xfail(reason="a GLU before this torch's ELU stays outside", strict=True))
     draw, text = source(core, seed)
     batch, length, width = draw.randint(2, 3), draw.randint(4, 9), draw.choice([10, 24, 48, 200])
     stored, start = draw.choice([torch.float32, torch.float16, torch.bfloat16]), draw.randint(0, 3)
