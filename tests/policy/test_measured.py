@@ -186,14 +186,19 @@ def test_a_gain_at_few_rows_is_guarded(card, sites, monkeypatch):
 @on_the_cpu
 @pytest.mark.slow
 @torch.no_grad()
-def test_inductor_compiles_the_trials_inside_a_compilation(card):
+def test_inductor_compiles_the_trials_inside_a_compilation_and_again_once_they_are_deleted(card, folder, monkeypatch):
     def fn(x, scale):
         return adaln(x, scale, scale)
 
+    # The stand-in is no CUDA device, so its times would be missing from Inductor's cache key.
+    monkeypatch.setattr(measured, "fingerprint", lambda: [measured.store_for(torch.device(DEVICE)).fingerprint()])
     inputs, seed = operands()[:2], torch.get_rng_state()
-    with fusewright.installed(**MEASURED):
-        assert_matches(torch.compile(fn)(*inputs), fn(*inputs))
-    assert card.trials == 1
+    for trials in (1, 2):
+        torch._dynamo.reset()
+        with fusewright.installed(**MEASURED):
+            assert_matches(torch.compile(fn)(*inputs), fn(*inputs))
+        assert card.trials == trials
+        next(folder.glob("*/*.json")).unlink()
     assert torch.equal(torch.get_rng_state(), seed)
 
 
