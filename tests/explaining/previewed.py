@@ -27,10 +27,16 @@ def denoising_step(device):
     return diffusion.wan(Options(device)).bind(None)
 
 
-def training_step(device):
+def training_step(device, is_checkpointed=False):
     model = decoders.qwen3_600m(Options(device), layers=1, vocabulary=1024).requires_grad_().train()
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     tokens = decoders.random_tokens(model, 2, 2048)
     return lambda: model(tokens, labels=tokens, use_cache=False).loss
+
+
+def checkpointed_step(device):
+    return training_step(device, is_checkpointed=True)
 
 
 def attend(heads=4, queries=128, keys=128, width=64, value_width=None, dtype=torch.bfloat16, mask=None, **options):
@@ -72,7 +78,7 @@ def back_ends(report):
 def summary(case, device, **settings):
     """The sites, and the ops of the graphs that the passes were given."""
     eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # and not when it first runs
-    with torch.set_grad_enabled(case is training_step), eagerly:
+    with torch.set_grad_enabled(case in (training_step, checkpointed_step)), eagerly:
         report = fusewright.explain(case(device), **settings)()
     fields = ("graph", "family", "outcome", "op", "provider", "reason", "module", "source", "result")
     sites = Counter(" | ".join(str(getattr(site, name)) for name in fields) for site in report.sites)

@@ -171,6 +171,17 @@ def test_the_backward_graph_is_covered_when_an_input_needs_a_gradient():
     assert all(site.source.startswith("common.py:") for site in report.sites) and x.grad is None
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_checkpointed_attention_needs_no_generator_of_the_gpu(dropout):
+    def attend(x, cos, sin):
+        return F.scaled_dot_product_attention(rope(x, cos, sin), x, x, dropout_p=dropout).sin()
+
+    (x,) = empty(ROTATED[0].shape, requires_grad=True)
+    report = preview(partial(checkpoint, attend, use_reentrant=False), policy="always")(x, *ROTATED[1:])
+
+    assert {site.graph for site in report.sites if site.outcome == "fused"} >= {"forward", "backward"}
+
+
 def test_the_backward_pass_is_traced_op_for_op_as_by_the_engine():
     class Square(torch.autograd.Function):
         @staticmethod

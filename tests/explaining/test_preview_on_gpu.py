@@ -24,7 +24,7 @@ def difference(real, preview):
     return [f"{side}: {count}× {what}" for side, counts in sides for what, count in counts.items()]
 
 
-@pytest.mark.parametrize("name", sampled([*USUAL, "training_step", "attentions"], *USUAL))
+@pytest.mark.parametrize("name", sampled([*USUAL, "training_step", "checkpointed_step", "attentions"], *USUAL))
 def test_the_preview_lists_the_sites_of_a_real_run(name):
     target = target_of(torch.device("cuda")).architecture
     command = [sys.executable, "-m", previewed.__name__, target, name]

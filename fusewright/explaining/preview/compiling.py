@@ -21,7 +21,11 @@ from fusewright.kernels.targets import Target
 
 # Nothing is stored, and no worker is started. Whether to pad a matmul is decided by timing it.
 _INDUCTOR = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "compile_threads": 1, "shape_padding": False}
-_AUTOGRAD = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+_AUTOGRAD = {
+    "enable_autograd_cache": False,
+    "force_non_lazy_backward_lowering": True,
+    "graphsafe_rng_functionalization": False,  # which would hand checkpointed attention a generator of the GPU's
+}
 
 
 def preview_graph(

@@ -64,6 +64,7 @@ def _answering_for(target: Target) -> Iterator[None]:
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: capability),
         mock.patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=True: True),
         mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        mock.patch.object(torch.cuda, "get_rng_state", lambda device=None: torch.empty(0, dtype=torch.uint8)),
     ):
         yield
 
