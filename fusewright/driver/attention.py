@@ -16,13 +16,13 @@ from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, FAMILY, S
 from fusewright.passes.attention.rewiring import Rewirer
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import example, op_of, source
+from fusewright.passes.graph.values import op_of
 from fusewright.passes.rewriting.rewrite import undone_on_error
 from fusewright.passes.rewriting.strides import StridesMatterError
 from fusewright.passes.sites.family import Phase
 from fusewright.passes.sites.match import NearMiss, guarded
-from fusewright.policy.costs import has_rival_timings
 from fusewright.policy.many_queries import Planner
+from fusewright.policy.measured_attention import MeasuringPlanner
 from fusewright.report import Site, source_of
 
 
@@ -30,8 +30,7 @@ def run(graph: Graph, facts: GraphFacts, phase: Phase, settings: Settings, obser
     calls = list(filter(many_queries.is_open, facts.calls(kinds.ATTENTIONS))) if FAMILY in settings.families else []
     if not calls:
         return {}
-    codegen = "none" if RUNS_OP_BY_OP.get() else "inductor"
-    planner = Planner(settings.policy == "always", codegen)
+    planner = _planner(settings)
     with facts.examples.planning():
         found = list(many_queries.recognise(facts))
         plans = {own: guarded(FAMILY, own.root, planner.plan, own) for own in found if isinstance(own, LongAttention)}
@@ -49,10 +48,9 @@ def run(graph: Graph, facts: GraphFacts, phase: Phase, settings: Settings, obser
 def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: Observer) -> dict[Node, Site]:
     """All or none of them, since layers repeat."""
     calls = facts.calls(CHOSEN_BACK_ENDS) if FAMILY in settings.families else []
-    calls = [own for own in calls if settings.policy == "always" or has_rival_timings(example(source(own)).device)]
     try:
         with facts.examples.planning():
-            found = list(filter(None, (copies.around(call, facts) for call in calls)))
+            found = _planner(settings).copies_to_spare(calls, facts) if calls else []
         if not found:
             return {}
         observer.rewiring_attention(facts)
@@ -74,6 +72,11 @@ def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: 
             FAMILY, "fused", source_of(own.root), None, "no copy", CHOSEN_BACK_ENDS[op_of(own.call)].name
         )
     return sites
+
+
+def _planner(settings: Settings) -> Planner:
+    codegen = "none" if RUNS_OP_BY_OP.get() else "inductor"
+    return MeasuringPlanner(codegen) if settings.policy == "measured" else Planner(settings.policy == "always", codegen)
 
 
 def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts, observer: Observer) -> list[NearMiss]:
@@ -98,6 +101,6 @@ def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts
 
 
 def _site(site: LongAttention, plan: Plan) -> Site:
-    op = " and ".join(filter(None, [plan.form.value, "enable_gqa" * plan.groups_heads])) or None
     provider = "torch" if plan.form is Form.FLEX else site.back_end.name
-    return Site(FAMILY, "kept" if plan.objection else "fused", source_of(site.root), plan.objection, op, provider)
+    how = plan.objection, plan.name or None, provider
+    return Site(FAMILY, "kept" if plan.objection else "fused", source_of(site.root), *how)

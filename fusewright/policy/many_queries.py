@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusewright.common import private_torch
 from fusewright.common.sizes import Size, can_guard_on, count, hint, same
 from fusewright.kernels.targets import target_of
+from fusewright.passes.attention import copies
+from fusewright.passes.attention.copies import Copies
 from fusewright.passes.attention.flex import BLOCK
 from fusewright.passes.attention.many_queries import CPU, UNCHOSEN, BlindRow, Form, Grouping, LongAttention, Plan
 from fusewright.passes.attention.masks import Mask
-from fusewright.passes.graph.values import example, shape
+from fusewright.passes.graph.facts import GraphFacts
+from fusewright.passes.graph.values import example, shape, source
 from fusewright.policy.costs import has_rival_timings
 
 _SHORTEST, _FEWEST_SCORES = 1024, 1 << 26
@@ -35,8 +39,14 @@ def back_ends_are_chosen() -> bool:
 
 
 class Planner:
-    def __init__(self, is_forced: bool, codegen: str) -> None:
+    def __init__(self, is_forced: bool, codegen: str, trusted: Collection[Form] | None = None) -> None:
+        """`trusted` stands in for what has been timed on the site's GPU."""
         self._is_forced, self._codegen, self._keeps_back_ends = is_forced, codegen, back_ends_are_chosen()
+        self._trusted = trusted
+
+    def copies_to_spare(self, calls: Iterable[Node], facts: GraphFacts) -> list[Copies]:
+        known = (call for call in calls if self._is_forced or has_rival_timings(example(source(call)).device))
+        return list(filter(None, (copies.around(call, facts) for call in known)))
 
     def plan(self, site: LongAttention) -> Plan:
         plan = self._for_the_mask(site, site.mask) if site.mask else Plan()
@@ -55,7 +65,8 @@ class Planner:
         if (guards := _held(queries, high=mask.causal_up_to)) is not None:
             return Plan(Form.CAUSAL, provided=guards)
         flex = self._flex(site, mask)
-        takes_both = site.back_end is CPU or (site.back_end is not UNCHOSEN and has_rival_timings(site.device))
+        is_nvidias = site.back_end is not UNCHOSEN and target_of(site.device).vendor == "nvidia"
+        takes_both = site.back_end is CPU or (is_nvidias and self._trusts(Form.CAUSAL_AND_MASKED, site))
         is_causal_too = mask.ahead <= 0 and site.blind_row is BlindRow.ZEROS and not site.given["is_causal"]
         if flex.objection and takes_both and is_causal_too:
             return Plan(Form.CAUSAL_AND_MASKED)
@@ -63,7 +74,7 @@ class Planner:
 
     def _flex(self, site: LongAttention, mask: Mask) -> Plan:
         objection = _against_flex(site, mask) or self._against_running_flex(site)
-        if objection := objection or (None if self._is_forced else _against_the_speed_of_flex(site, mask)):
+        if objection := objection or (None if self._is_forced else self._against_the_speed_of_flex(site, mask)):
             return Plan(objection=objection)
         *_, queries, keys = site.scores
         if (fits := _held(math.prod(shape(site.stored_bias)[:2]) * queries * keys, high=2**31 - 1)) is None:
@@ -86,6 +97,24 @@ class Planner:
         if not all(16 <= width <= 256 for width in _widths(site)):
             return "flex attention has no kernel for its head size"
         return None
+
+    def _against_the_speed_of_flex(self, site: LongAttention, mask: Mask) -> str | None:
+        *_, queries, keys = map(hint, site.scores)
+        if not self._trusts(Form.FLEX, site):
+            return "flex attention has not been timed against the vendor's attention on this GPU"
+        if example(site.given["query"]).element_size() != 2 or not set(_widths(site)) <= set(_FAST_WIDTHS):
+            return "flex attention is known to be faster only in 16 bits, with heads of 64 or 128"
+        if queries < _SHORTEST or count(site.scores) < _FEWEST_SCORES:
+            return "it is too small for skipping blocks to pay"
+        if _visited(mask, queries, keys) > _MOST_VISITED:
+            return "its mask may hide too little for skipping blocks to pay"
+        is_ragged = not _are_constant(*site.scores[-2:]) or queries % BLOCK or keys % BLOCK
+        if is_ragged and _visited(mask, queries, keys) > _MOST_VISITED_IF_RAGGED:
+            return f"flex attention is slow unless its lengths are constant multiples of {BLOCK}"
+        return None
+
+    def _trusts(self, form: Form, site: LongAttention) -> bool:
+        return has_rival_timings(site.device) if self._trusted is None else form in self._trusted
 
     def _against_groups(self, site: LongAttention, form: Form) -> str | None:
         if not isinstance(site.grouping, Grouping):
@@ -116,22 +145,6 @@ def _against_flex(site: LongAttention, mask: Mask) -> str | None:
         return "a query may see nothing, and would then get what its finite mask leaves"
     if not _are_constant(*(shape(own)[axis] for own in operands for axis in (1, 3))):
         return "the number or the size of its heads is dynamic, and flex attention is compiled for one"
-    return None
-
-
-def _against_the_speed_of_flex(site: LongAttention, mask: Mask) -> str | None:
-    *_, queries, keys = map(hint, site.scores)
-    if not has_rival_timings(site.device):
-        return "flex attention has not been timed against the vendor's attention on this GPU"
-    if example(site.given["query"]).element_size() != 2 or not set(_widths(site)) <= set(_FAST_WIDTHS):
-        return "flex attention is known to be faster only in 16 bits, with heads of 64 or 128"
-    if queries < _SHORTEST or count(site.scores) < _FEWEST_SCORES:
-        return "it is too small for skipping blocks to pay"
-    if _visited(mask, queries, keys) > _MOST_VISITED:
-        return "its mask may hide too little for skipping blocks to pay"
-    is_ragged = not _are_constant(*site.scores[-2:]) or queries % BLOCK or keys % BLOCK
-    if is_ragged and _visited(mask, queries, keys) > _MOST_VISITED_IF_RAGGED:
-        return f"flex attention is slow unless its lengths are constant multiples of {BLOCK}"
     return None
 
 

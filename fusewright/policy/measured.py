@@ -21,9 +21,11 @@ from fusewright.ops.definition.registry import providers
 from fusewright.passes.rewriting.neighbours import Surroundings
 from fusewright.policy.estimated import Estimated, within_reach
 from fusewright.policy.interface import Gain, Refusal
-from fusewright.policy.measuring import running, trials
+from fusewright.policy.measuring import fusions, running
 from fusewright.policy.measuring.store import Store, Times
+from fusewright.policy.measuring.trials import Trial
 
+ESTIMATED = "estimated, not measured: "
 _NOISE, _NOISE_US = 0.01, 0.1  # a gain must exceed this share of stock's time, and this much
 
 _log = logging.getLogger("fusewright")
@@ -40,33 +42,45 @@ class Measured:
         assert around is not None
         if provider.name == "reference" or around.shares_work or around.holds_a_repeat:  # which no time could excuse
             return self.estimate.judge(call, provider, around)
-        try:
-            times = self._times(call, provider, around)
-        except Exception as error:
-            return self._estimated(call, provider, around, str(error).strip().partition("\n")[0] or repr(error))
-        if times.stock - times.ours > max(_NOISE * times.stock, _NOISE_US):
-            return within_reach(call, around, times.stock - times.ours)
+
+        def trial() -> Trial:
+            fused_ops.register(call.op)
+            return fusions.cut_out(around.fusion, provider.name, around.written)
+
+        times = times_of(trial, f"{call.op.name} on {provider.name}", call.device, self.estimate.codegen)
+        if times is None:
+            outcome = self.estimate.judge(call, provider, around)
+            return Refusal(ESTIMATED + outcome.reason) if isinstance(outcome, Refusal) else outcome
+        if saved_by(times) > 0:
+            return within_reach(call, around, saved_by(times))
         return Refusal(
             f"measured with its neighbours: {times.ours:.1f} µs, against {times.stock:.1f} for Inductor's code"
         )
 
-    def _times(self, call: Call, provider: Provider, around: Surroundings) -> Times:
-        if self.estimate.codegen == "none":
+
+def times_of(make_trial: Callable[[], Trial], name: str, device: torch.device, codegen: str) -> Times | None:
+    """From the store, or else from the GPU. None, after a warning, if it cannot be measured."""
+
+    def measure(trial: Trial) -> Times:
+        times = running.timed(trial, device)
+        _log.info("measured %s: %.1f µs, against %.1f", name, times.ours, times.stock)
+        return times
+
+    try:
+        if codegen == "none":
             raise UnsupportedError('with codegen="none" there is no code of Inductor\'s to time')
-        store, trial = store_for(call.device), trials.cut_out(around.fusion, provider.name, around.written)
-
-        def measure() -> Times:
-            fused_ops.register(call.op)
-            times = running.timed(trial, call.device)
-            _log.info("measured %s on %s: %.1f µs, against %.1f", call.op.name, provider.name, times.ours, times.stock)
-            return times
-
-        return store.times(f"{trial.text}\n{running.inherited_options()}", measure)
-
-    def _estimated(self, call: Call, provider: Provider, around: Surroundings, cause: str) -> Gain | Refusal:
+        store, trial = store_for(device), make_trial()
+        return store.times(f"{trial.text}\n{running.inherited_options()}", lambda: measure(trial))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or repr(error)
         _say_once(f'fusewright estimates where policy="measured" cannot measure: {cause}')
-        outcome = self.estimate.judge(call, provider, around)
-        return Refusal(f"estimated, not measured: {outcome.reason}") if isinstance(outcome, Refusal) else outcome
+        return None
+
+
+def saved_by(times: Times) -> float:
+    """In microseconds, and 0 within the noise."""
+    saved = times.stock - times.ours
+    return saved if abs(saved) > max(_NOISE * times.stock, _NOISE_US) else 0.0
 
 
 def store_for(device: torch.device) -> Store:

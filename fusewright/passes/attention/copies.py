@@ -38,6 +38,11 @@ class Copies(NamedTuple):
     def root(self) -> Node:
         return self.of_the_result or self.before[-1]
 
+    @property
+    def products(self) -> list[Node]:
+        """Those that will be written in place."""
+        return [product for own in self.before for product in _products_joined_in(own)]
+
 
 def around(call: Node, facts: GraphFacts) -> Copies | None:
     reading = built_in.read(call)

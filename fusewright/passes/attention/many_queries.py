@@ -64,6 +64,10 @@ class Plan(NamedTuple):
     provided: tuple[Any, ...] = ()  # conditions on dynamic sizes, which become guards
     objection: str | None = None  # if nothing changes
 
+    @property
+    def name(self) -> str:
+        return " and ".join(filter(None, [self.form.value, "enable_gqa" * self.groups_heads]))
+
 
 class BlindRow(enum.Enum):
     """What stock gives for a query that sees nothing."""

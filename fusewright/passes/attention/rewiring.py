@@ -17,7 +17,7 @@ from fusewright.passes.attention.many_queries import Form, Grouping, LongAttenti
 from fusewright.passes.attention.repeats import Repeat
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import aten, evaluate, example, named_arguments, op_of
+from fusewright.passes.graph.values import aten, evaluate, example, op_of, with_arguments
 
 _MASKS = dict.fromkeys(["attn_mask", "attn_bias"])
 _CHANGES: dict[Form, dict[str, Any]] = {
@@ -85,10 +85,8 @@ class Rewirer:
 
 def _changed(call: Node, **changes: Any) -> Node:
     """The same node, so that it keeps its place among the random draws and its tags for the partitioner."""
-    formals = call.target._schema.arguments  # type: ignore[union-attr]
-    given = named_arguments(call) | changes
-    call.args = tuple(given[own.name] for own in formals if not own.kwarg_only)
-    call.kwargs = {own.name: given[own.name] for own in formals if own.kwarg_only and given[own.name] is not None}
+    changed = with_arguments(call, **changes)
+    call.args, call.kwargs = changed.args, changed.kwargs
     return call
 
 

@@ -18,10 +18,19 @@ _TABLES: contextvars.ContextVar[Tables | None] = contextvars.ContextVar("fusewri
 _UNKNOWN: Any = object()
 
 
-@contextlib.contextmanager
-def remembering() -> Iterator[None]:
+def remembering() -> contextlib.AbstractContextManager[None]:
     """No node may change within this scope."""
-    token = _TABLES.set(collections.defaultdict(dict))
+    return _using(collections.defaultdict(dict))
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """For changing another graph than the one that is being read."""
+    return _using(None)
+
+
+@contextlib.contextmanager
+def _using(tables: Tables | None) -> Iterator[None]:
+    token = _TABLES.set(tables)
     try:
         yield
     finally:

@@ -116,6 +116,14 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return {own.name: argument(node, place, own.name, own.default_value) for place, own in enumerate(formals)}
 
 
+def with_arguments(node: Node, **changes: Any) -> Expr:
+    """The same call to an op, with some of its arguments changed by name. It ignores names that the op lacks."""
+    formals, given = node.target._schema.arguments, named_arguments(node) | changes  # type: ignore[union-attr]
+    args = tuple(given[own.name] for own in formals if not own.kwarg_only)
+    kwargs = {own.name: given[own.name] for own in formals if own.kwarg_only and given[own.name] is not None}
+    return Expr(node.target, args, kwargs)  # type: ignore[arg-type]
+
+
 def source(value: Value) -> Any:
     """The first argument."""
     return value.args[0]

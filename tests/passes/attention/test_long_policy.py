@@ -64,7 +64,8 @@ def outcome(back_end, mask, target="sm_90", batch=4, heads=(32, 8), tokens=2048,
         module = make_fx(step)(*operands, given.requires_grad_(mask == "learnt"))
         wanted = [(x.shape, x.dtype) for x in module(*operands, given)]
         with assuming(target_named(target)):
-            (site,) = fusewright.FusionPass(only="attention")._run(module.graph, Phase.JOINT if trains else Phase.SPLIT)
+            passes = fusewright.FusionPass(only="attention", policy=options.get("policy", "profitable"))
+            (site,) = passes._run(module.graph, Phase.JOINT if trains else Phase.SPLIT)
         with torch.no_grad():
             assert [(x.shape, x.dtype) for x in module(*operands, given)] == wanted
     assert_only_what_is_needed(module.graph, site.op or "", trains)
