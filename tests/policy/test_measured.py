@@ -17,7 +17,7 @@ from fusewright.policy.measuring.store import Store, Times
 from tests import mixtures
 from tests.decoders import decoder, step_arguments
 from tests.passes.common import adaln
-from tests.support import CHECKOUT, DEVICE, assert_matches, python, randn, sampled
+from tests.support import CHECKOUT, DEVICE, assert_matches, ops_in, python, randn, sampled
 
 MEASURED = {"policy": "measured", "provider": "inductor"}
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-ins are for a CPU")
@@ -65,6 +65,19 @@ def test_a_trial_holds_the_neighbours_that_inductor_would_fuse_and_no_matmul(car
     sites(fn, *operands())
     assert graphs
     assert all(text.count("rev.default") == text.count("amax.default") == 2 and "mm" not in text for text in graphs)
+
+
+def test_a_norm_alone_is_charged_for_the_residual_sum_that_stock_computes_with_it(card, sites, monkeypatch):
+    def fn(x, scale, weight):
+        x = x + x @ weight
+        return x + adaln(x, scale, scale) @ weight
+
+    trials = []
+    monkeypatch.setattr(running, "timed", lambda trial, _: trials.append(trial.ours.graph) or Times(2.0, 1.0))
+    sites(fn, *operands())
+    (alone,) = (graph for graph in trials if ops_in(graph) == ["adaln"])
+    (total,) = alone.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+    assert alone.output_node() in total.users
 
 
 INDICES = {

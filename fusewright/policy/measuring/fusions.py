@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import heapq
+import math
 import operator
 from collections.abc import Collection
 
 import torch
 from torch.fx import Node
 
+from fusewright.common.sizes import count
 from fusewright.passes.graph import kinds, lifetimes
-from fusewright.passes.graph.values import Value, aten, dtype, example, is_tensor, op_of, prims, source
+from fusewright.passes.graph.values import Value, aten, dtype, example, is_tensor, op_of, prims, shape, source
 from fusewright.passes.matmul.products import PRODUCTS
 from fusewright.passes.rewriting.fusion import Fusion
 from fusewright.policy.measuring.trials import Copy, Trial, described
@@ -25,7 +27,8 @@ def cut_out(fusion: Fusion, provider: str, written: Collection[Node]) -> Trial:
     """What is `written` is in memory anyway. Raises `UnsupportedError`."""
     region = fusion.region
     own = {*region.inside, *region.endings, *fusion.draft.starts}
-    nodes = with_producers(_with_consumers(own, region.roots), written)
+    full_size = max((count(x.shape) for x in fusion.example_call.chain.activations), default=math.inf)
+    nodes = with_producers(_with_consumers(own, region.roots), written, full_size)
     is_used_outside = (node for node in sorted(nodes) if not nodes.issuperset(kinds.readers(node)) or not node.users)
     outputs = [node for node in is_used_outside if is_tensor(node) and not _is_a_view_of_an_input(node, nodes)]
 
@@ -52,17 +55,20 @@ def _with_consumers(own: set[Node], roots: Collection[Node]) -> set[Node]:
     return found
 
 
-def with_producers(own: set[Node], written: Collection[Node]) -> set[Node]:
-    """Views, the light work that nothing else needs, and what spreads an index over its range."""
+def with_producers(own: set[Node], written: Collection[Node] = (), full_size: float = math.inf) -> set[Node]:
+    """Views, the light work that Inductor would do in their kernels, and what spreads an index over its range."""
     found, pending = set(own), {x for node in own for x in node.all_input_nodes} - own
     while pending:
         pending.remove(node := max(pending))
         if node.op != "call_function" or kinds.has_effect(node) or op_of(node) in _HEAVY or kinds.is_size(node):
             continue
         kind = dtype(node) if is_tensor(node) else None  # None for a call with several results
-        is_private = found.issuperset(kinds.readers(node)) and node not in written and len(found) < len(own) + _REACH
+        # A residual sum has later readers too, and is still computed by its first.
+        is_large = kind is not None and count(shape(node)) >= full_size
+        readers = sorted(kinds.readers(node))[: 1 if is_large else None]
+        is_inline = found.issuperset(readers) and node not in written and len(found) < len(own) + _REACH
         is_light = kinds.is_fusible(node) or kind is None or not _comes_from_a_heavy_call(node)
-        is_wanted = _stays_in_range(node) if kind in (torch.int32, torch.int64) else is_private and kind != torch.bool
+        is_wanted = _stays_in_range(node) if kind in (torch.int32, torch.int64) else is_inline and kind != torch.bool
         if kind is None or kinds.is_view(node) or (is_wanted and is_light):
             found.add(node)
             pending.update(x for x in node.all_input_nodes if x not in found)
