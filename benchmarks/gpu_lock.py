@@ -69,7 +69,7 @@ def alone_on_the_gpu() -> Iterator[None]:
     compilers = (convert_frame, "_compile"), (CachingAutotuner, "_precompile_config"), (JITFunction, "_do_compile")
     with LOCK_FILE.open("a") as file, ExitStack() as patches:
         lock = _Lock(file)
-        for owner, name in compilers:
+        for owner, name in (*compilers, (running, "compiled")):
             patches.enter_context(mock.patch.object(owner, name, lock.state(False)(getattr(owner, name))))
         # Inductor times matmuls in the middle of a compile, to decide whether to pad them and which template to use.
         timer: Callable[..., Any] = lock.state(True)(pad_mm.get_do_bench())

@@ -74,7 +74,7 @@ def of_copies(site: Copies) -> Trial:
         copies.spare(Copies(copy_of(site.call), list(map(copy_of, site.before)), after), Builder(graph, facts))
         end.args = ([source(last) if after else last],)
 
-    return _edited(with_producers(nodes, ()), [result], {site.call: with_arguments(site.call, **_NO_DRAWS)}, spare)
+    return _edited(with_producers(nodes), [result], {site.call: with_arguments(site.call, **_NO_DRAWS)}, spare)
 
 
 def _edited(nodes: Collection[Node], results: Sequence[Node], replaced: Mapping[Value, Value], edit: Edit) -> Trial:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from fusewright.common import private_torch
 from fusewright.policy.measuring.store import Times
@@ -46,12 +47,15 @@ def _timed(trial: Trial, device: torch.device, options: dict[str, Any]) -> Times
     count = min(-(-_ROTATED_BYTES // max(size, 1)), _MOST_SETS)
     with torch.no_grad(), torch.accelerator.device_index(device.index):
         sets = [[_filled(own, generator) for own in trial.inputs] for _ in range(count)]
-        compile_fx = private_torch.compile_fx_module.compile_fx
-        sides = {name: compile_fx(getattr(trial, name), sets[0], config_patches=options) for name in Times._fields}
+        sides = {name: compiled(getattr(trial, name), sets[0], options) for name in Times._fields}
         sets *= -(-_FEWEST_CALLS // count)
         batches = {name: [functools.partial(run, *own) for own in sets] for name, run in sides.items()}
         samples = clocks.time_replays(batches, _ROUNDS, _CAPTURES)
     return Times(*(statistics.median(samples[name]) for name in Times._fields))
+
+
+def compiled(side: GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Any:
+    return private_torch.compile_fx_module.compile_fx(side, inputs, config_patches=options)
 
 
 def _filled(like: Input, generator: torch.Generator) -> Tensor:
