@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, MixtralConfig
 
 import fusewright
 from fusewright.explaining.preview.backward import gradients
@@ -126,6 +126,26 @@ def test_the_model_sees_the_gpu_on_both_sides_of_a_graph_break():
 
     report = preview(model, policy="always")(ROTATED[0])
     assert (fused(report), len(report.graphs), len(report.graph_breaks)) == ({("rope", "triton"): 2}, 2, 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card that is present answers for itself")
+def test_a_model_can_ask_for_the_cards_properties():
+    def model(x, cos, sin):
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        return rope(x.cuda(), cos, sin) if (card.major, card.multi_processor_count) == (9, 132) else x
+
+    reports = [fusewright.explain(model, target=own, policy="always")(*ROTATED) for own in ("sm_90", "sm_80")]
+    assert [report.counts for report in reports] == [{"rope": 1}, {}]
+
+
+@pytest.mark.parametrize("target", sampled(["sm_90", "sm_80", "gfx942"], "sm_90"))
+@torch.no_grad()
+def test_a_mixture_whose_spelling_transformers_chooses(target):
+    config = MixtralConfig(num_hidden_layers=1)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    report = fusewright.explain(model, target=target, policy="always")(torch.zeros(4, 1, dtype=torch.int64))
+    assert fused(report)["experts", "triton"] == 2  # the router and the experts
 
 
 TABLES = [own.new_empty(own.shape, device="cpu") for own in ROTATED[1:]]

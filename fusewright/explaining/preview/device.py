@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,17 +55,38 @@ def posing_as(target: Target) -> Iterator[None]:
         yield
 
 
+@dataclasses.dataclass(frozen=True)
+class _PreviewedCard:
+    """What a target says of its cards. They differ in their memory's speed, and 0 stands for unknown."""
+
+    name: str
+    major: int
+    minor: int
+    multi_processor_count: int
+    warp_size: int
+    is_integrated: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
+
+
 @contextlib.contextmanager
 def _answering_for(target: Target) -> Iterator[None]:
     """What autocast and models ask about the card. `is_available` stays false, since torch remembers what follows."""
-    digits = target.architecture.removeprefix("sm_")
+    name, digits = target.architecture, target.architecture.removeprefix("sm_")
     capability = divmod(int(digits), 10) if target.vendor == "nvidia" else (int(digits[3:-2]), int(digits[-2]))
+    card = _PreviewedCard(name, *capability, target.family.compute_units, target.family.warp_size)
     private_torch.dynamo_rules()  # which are built once, and must hold torch's own functions
     with (
-        mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: capability),
-        mock.patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=True: True),
+        mock.patch.multiple(
+            torch.cuda,
+            current_device=lambda: 0,
+            get_device_capability=lambda device=None: capability,
+            get_device_name=lambda device=None: name,
+            get_device_properties=lambda device=None: card,
+            get_rng_state=lambda device=None: torch.empty(0, dtype=torch.uint8),
+            is_bf16_supported=lambda including_emulation=True: True,
+        ),
         mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-        mock.patch.object(torch.cuda, "get_rng_state", lambda device=None: torch.empty(0, dtype=torch.uint8)),
     ):
         yield
 
