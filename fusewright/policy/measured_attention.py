@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Iterable
 
 from torch.fx import Node
 
+from fusewright.common.sizes import hint
 from fusewright.passes.attention import copies
 from fusewright.passes.attention.copies import Copies
-from fusewright.passes.attention.many_queries import Form, LongAttention, Plan
+from fusewright.passes.attention.many_queries import Form, Grouping, LongAttention, Plan
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import example, layout, source
 from fusewright.policy import measured
@@ -33,16 +34,15 @@ class MeasuringPlanner(Planner):
         plans = {plan.form: plan for plan in offered if not plan.objection}
         if plans.keys().isdisjoint(_IN_DOUBT):
             return offered[-1]
-        timed: dict[Form, Times] = {}
-        for form, plan in plans.items():
-            trial = functools.partial(attention.of_a_plan, site, plan)
-            if not (times := self._times_of(trial, plan.name, site.call, site.mask, len(site.backwards))):
-                estimate = super().plan(site)
-                return estimate._replace(objection=estimate.objection and measured.ESTIMATED + estimate.objection)
-            timed[form] = times
+        timed = {form: times for form, plan in plans.items() if (times := self._times_of_plan(site, plan))}
+        estimate = super().plan(site)
+        if not timed or not (estimate.objection or estimate.form in timed):
+            return estimate._replace(objection=estimate.objection and measured.ESTIMATED + estimate.objection)
         best = min(timed, key=lambda form: timed[form].ours / timed[form].stock)
         if measured.saved_by(timed[best]) > 0:
             return plans[best]
+        if Form.AS_IT_IS in timed and measured.saved_by(timed[Form.AS_IT_IS]) == 0:  # grouped heads still save memory
+            return plans[Form.AS_IT_IS]
         stock, ours = timed[best]
         return Plan(objection=f"measured as {plans[best].name}: {ours:.1f} µs, against {stock:.1f} as it is")
 
@@ -57,6 +57,11 @@ class MeasuringPlanner(Planner):
             elif measured.saved_by(times) >= 0:
                 spared.append(own)
         return spared
+
+    def _times_of_plan(self, site: LongAttention, plan: Plan) -> Times | None:
+        group = hint(site.grouping.key.group) if isinstance(site.grouping, Grouping) else 1
+        trial = functools.partial(attention.of_a_plan, site, plan)
+        return self._times_of(trial, plan.name, site.call, site.mask, group, len(site.backwards))
 
     def _times_of(self, trial: Callable[[], Trial], name: str, call: Node, *details: Hashable) -> Times | None:
         """Layers repeat, and making a trial takes a while."""

@@ -31,6 +31,7 @@ def training_step(device, is_checkpointed=False):
     model = decoders.qwen3_600m(Options(device), layers=1, vocabulary=1024).requires_grad_().train()
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # whose hook breaks the graph
     tokens = decoders.random_tokens(model, 2, 2048)
     return lambda: model(tokens, labels=tokens, use_cache=False).loss
 
@@ -78,7 +79,8 @@ def back_ends(report):
 def summary(case, device, **settings):
     """The sites, and the ops of the graphs that the passes were given."""
     eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)  # and not when it first runs
-    with torch.set_grad_enabled(case in (training_step, checkpointed_step)), eagerly:
+    unbroken = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    with torch.set_grad_enabled(case in (training_step, checkpointed_step)), eagerly, unbroken:
         report = fusewright.explain(case(device), **settings)()
     fields = ("graph", "family", "outcome", "op", "provider", "reason", "module", "source", "result")
     sites = Counter(" | ".join(str(getattr(site, name)) for name in fields) for site in report.sites)

@@ -101,6 +101,16 @@ def a_decode_step():
     return (model := decoder("qwen3", torch.float32, DEVICE)), [], step_arguments(model, batch=2)
 
 
+@on_the_cpu
+def test_no_trial_has_to_copy_a_cache(card, sites, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(running, "timed", lambda trial, _: graphs.append(str(trial.stock.graph)) or Times(2.0, 1.0))
+    model, _, arguments = a_decode_step()
+    sites(model, **arguments)
+    updates = [(text.count("aten.index_put."), text.count("aten.copy_.")) for text in graphs if "index_put" in text]
+    assert updates and all(puts == writes for puts, writes in updates)
+
+
 def a_mixture():
     return mixtures.layer("deepseek_v3", "grouped_mm", torch.bfloat16, DEVICE), [randn(3, 1, 128).bfloat16()], {}
 

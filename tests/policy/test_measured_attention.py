@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
+from fusewright.common import private_torch
 from fusewright.kernels.targets import assuming, target_named
 from fusewright.passes.graph.values import named_arguments
 from fusewright.policy import many_queries
@@ -50,6 +51,7 @@ def with_dropout(*operands):
         (efficient, "padded", {"trains": False}, {}, "flex_attention" + GROUPED),
         (cudnn, "packed", {}, {"flex": 8.5}, "is_causal with the mask" + GROUPED),
         (cudnn, "packed", {}, {"flex": 12.0, "causal": 11.0}, "enable_gqa"),
+        (cudnn, "packed", {}, {"flex": 12.0, "causal": 11.0, "as it is": 9.95}, "enable_gqa"),
         (with_dropout, "packed", {"tokens": 2001}, {}, "is_causal with the mask" + GROUPED),
         (cudnn, "packed", {"is_dynamic": True, "trains": False}, {}, "is_causal with the mask" + GROUPED),
         (efficient, "padded", {"target": "gfx942"}, {"causal": 1.0}, "flex_attention" + GROUPED),
@@ -78,6 +80,20 @@ def test_if_a_trial_fails_the_rules_decide(card, monkeypatch):
     with pytest.warns(RuntimeWarning, match="cannot measure: division by zero"):
         assert outcome(cudnn, "padded", "sm_90", policy="measured") == "flex_attention" + GROUPED
         assert outcome(efficient, "padded", "sm_80", policy="measured").startswith("estimated, not measured: flex")
+
+
+def test_a_form_whose_trial_fails_is_left_out(clock):
+    del clock["flex"]
+    with pytest.warns(RuntimeWarning, match="cannot measure: 'flex'"):
+        assert outcome(efficient, "padded", "sm_80", policy="measured") == "is_causal with the mask"
+
+
+def test_a_backward_reads_the_mask_and_the_repeats_that_its_forward_stored(card, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(running, "timed", lambda trial, _: graphs.append(trial.stock.graph) or Times(2.0, 1.0))
+    outcome(efficient, "padded", "sm_80", policy="measured")
+    stored = graphs[0].find_nodes(op="call_function", target=private_torch.force_stride_order)
+    assert sorted(node.args[0].meta["val"].shape for node in stored) == [(4, 1, 2048, 2048), *[(4, 8, 4, 2048, 64)] * 2]
 
 
 def two_padded_layers(query, key, value, kept):

@@ -13,10 +13,10 @@ from fusewright.common.sizes import hint
 from fusewright.passes.attention import copies, many_queries
 from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.copies import Copies
-from fusewright.passes.attention.many_queries import Grouping, LongAttention, Plan
+from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, Grouping, LongAttention, Plan
 from fusewright.passes.attention.masks import HIDES, Mask
 from fusewright.passes.attention.rewiring import Rewirer
-from fusewright.passes.graph import kinds, memo
+from fusewright.passes.graph import kinds, lifetimes, memo
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import (
     Value,
@@ -33,9 +33,10 @@ from fusewright.passes.graph.values import (
     with_arguments,
 )
 from fusewright.policy.measuring.fusions import with_producers
-from fusewright.policy.measuring.trials import Copy, Trial, described
+from fusewright.policy.measuring.trials import Copy, Input, Trial, described
 
 _ALIGNMENT = 8  # elements in a row of the bias
+_BACKWARDS = {own.backward for own in CHOSEN_BACK_ENDS.values()}
 _SAME_VALUES = (operator.getitem, aten.alias, aten.detach)
 _NO_DRAWS = {"dropout_p": 0.0}  # which would move the model's random numbers on
 
@@ -83,15 +84,33 @@ def _edited(nodes: Collection[Node], results: Sequence[Node], replaced: Mapping[
     sides = [Copy(nodes, inputs, replaced) for _ in range(2)]
     stock, ours = (side.finished(list(map(side.of, results))) for side in sides)
     trial = Trial(stock, ours, [described(example(node)) for node in inputs])
-    for node, like in zip(ours.graph.find_nodes(op="placeholder"), trial.inputs, strict=True):
-        node.meta["val"] = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
     with memo.paused(), private_torch.without_autocast():
-        for node in (node for node in ours.graph.nodes if node.op == "call_function"):
-            node.meta["val"] = evaluate(node)
+        for module in (stock, ours):
+            _give_examples(module.graph, trial.inputs)
         edit(ours.graph, GraphFacts(ours.graph), sides[1].of)
-    ours.graph.eliminate_dead_code()
-    ours.recompile()
+        for module in (stock, ours):
+            module.graph.eliminate_dead_code()
+            _save_for_the_backward(module.graph)
+            module.recompile()
     return trial
+
+
+def _give_examples(graph: Graph, inputs: Sequence[Input]) -> None:
+    for node, like in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta["val"] = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        node.meta["val"] = evaluate(node)
+
+
+def _save_for_the_backward(graph: Graph) -> None:
+    """As the partitioner would. In one graph, Inductor computes an operand anew for each call, a mask for each head."""
+    operands = (own for node in graph.nodes if op_of(node) in _BACKWARDS for own in node.all_input_nodes)
+    for base in sorted(filter(kinds.is_fusible, set(map(lifetimes.base_of, operands)))):
+        readers = list(base.users)
+        with graph.inserting_after(base):
+            saved = graph.call_function(private_torch.force_stride_order, (base, list(example(base).stride())))
+        for reader in readers:
+            reader.replace_input_with(base, saved)
 
 
 def _band(bias: torch.Tensor, mask: Mask, queries: int, keys: int) -> Value:

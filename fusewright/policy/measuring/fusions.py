@@ -15,6 +15,7 @@ from fusewright.passes.graph import kinds, lifetimes
 from fusewright.passes.graph.values import Value, aten, dtype, example, is_tensor, op_of, prims, shape, source
 from fusewright.passes.matmul.products import PRODUCTS
 from fusewright.passes.rewriting.fusion import Fusion
+from fusewright.passes.rewriting.strides import inherits_strides
 from fusewright.policy.measuring.trials import Copy, Trial, described
 
 _REACH = 64  # neighbours on either side
@@ -64,8 +65,8 @@ def with_producers(own: set[Node], written: Collection[Node] = (), full_size: fl
             continue
         kind = dtype(node) if is_tensor(node) else None  # None for a call with several results
         # A residual sum has later readers too, and is still computed by its first.
-        is_large = kind is not None and count(shape(node)) >= full_size
-        readers = sorted(kinds.readers(node))[: 1 if is_large else None]
+        is_a_stream = kind is not None and inherits_strides(node) and count(shape(node)) >= full_size
+        readers = sorted(kinds.readers(node))[: 1 if is_a_stream else None]
         is_inline = found.issuperset(readers) and node not in written and len(found) < len(own) + _REACH
         is_light = kinds.is_fusible(node) or kind is None or not _comes_from_a_heavy_call(node)
         is_wanted = _stays_in_range(node) if kind in (torch.int32, torch.int64) else is_inline and kind != torch.bool
@@ -95,4 +96,5 @@ def _comes_from_a_heavy_call(node: Node) -> bool:
 
 
 def _is_a_view_of_an_input(node: Node, nodes: Collection[Node]) -> bool:
-    return lifetimes.base_of(node) not in nodes
+    """Without its final write, Inductor would copy a cache where it now updates it in place."""
+    return lifetimes.base_of(node) not in nodes and op_of(node) is not aten.copy_
