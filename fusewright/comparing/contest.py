@@ -63,7 +63,7 @@ class _Contest:
 
     def run(self, progress: Progress) -> Comparison:
         progress("1/5 running eagerly")
-        expected, devices = self._run_eagerly()
+        expected, devices = self._run_past_an_optimizers_first_step()
         timer = self._scope.enter_context(timer_for(devices, self._state.rewind))
         sides.start_up(self._setup, devices[0])
         # Ours is first, so that the kernels which both need are built in its compile time.
@@ -101,6 +101,18 @@ class _Contest:
             fusewright=our_side,
             notes=tuple(self._notes(devices, ours.compiler, stock_side, our_side)),
         )
+
+    def _run_past_an_optimizers_first_step(self) -> tuple[errors.Values, list[torch.device]]:
+        """That step creates its state. Dynamo would compile each repeat of it anew, and no later step is like it."""
+        reached = self._state.reach.objects.values()
+        fresh = [own for own in reached if isinstance(own, torch.optim.Optimizer) and not own.state]
+        first = self._run_eagerly()
+        if not any(own.state for own in fresh):
+            return first
+        del first
+        step = self._step = Step(self._step.model, self._step.args, self._step.kwargs)
+        self._state = self._scope.enter_context(Snapshot(step.model, step.args, step.kwargs))
+        return self._run_eagerly()
 
     def _run_eagerly(self) -> tuple[errors.Values, list[torch.device]]:
         values, devices = self._step.run_eagerly(self._state)

@@ -71,6 +71,24 @@ def test_the_figures_the_text_and_the_json(tmp_path, capsys):
     assert (list(written), list(written["stock"])) == (list(json.loads(shown)), list(json.loads(shown)["stock"]))
 
 
+@pytest.mark.slow
+def test_an_optimizer_that_has_not_stepped_yet_is_timed_and_left_so():
+    model = nn.Linear(8, 8, device=DEVICE)
+    optimizer, weight = torch.optim.AdamW(model.parameters(), lr=0.1), model.weight.detach().clone()
+
+    def train(x):
+        (loss := gated(model(x)).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    result = fusewright.compare(train, only="glu", **ALWAYS)(randn(4, 8))
+
+    assert result.backward and result.sites_fused
+    assert result.fusewright.errors == pytest.approx({"output": 0, "state": 0}, abs=1e-4)
+    assert not optimizer.state and model.weight.grad is None and torch.equal(model.weight, weight)
+
+
 def test_with_every_family_skipped_nothing_differs(monkeypatch, capsys):
     monkeypatch.setattr(clocks, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
 
