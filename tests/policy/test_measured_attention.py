@@ -11,10 +11,10 @@ from fusewright.passes.graph.values import named_arguments
 from fusewright.policy import many_queries
 from fusewright.policy.measuring import running
 from fusewright.policy.measuring.store import Times
-from tests.passes.attention import long, test_copies
+from tests.passes.attention import copying, long
+from tests.passes.attention.back_ends import cudnn, efficient, outcome
 from tests.passes.attention.common import repeated
 from tests.passes.attention.long import GROUPED
-from tests.passes.attention.test_long_policy import cudnn, efficient, outcome
 from tests.passes.common import each
 from tests.support import DEVICE, assert_matches
 
@@ -116,10 +116,10 @@ def test_each_form_computes_stocks_values_and_is_timed_once_for_all_layers(hook,
 
 
 @on_the_cpu
-@each("fn", test_copies.COPIED | {"products": test_copies.joined_with_tokens_first})
+@each("fn", copying.COPIED | {"products": copying.joined_with_tokens_first})
 def test_copies_are_spared_unless_the_call_gets_slower(fn, card, sites):
     def spared():
-        return [site.op for site in sites(fn, *test_copies.inputs(batch=1))].count("no copy")
+        return [site.op for site in sites(fn, *copying.inputs(batch=1))].count("no copy")
 
     card.ours = 10.05
     assert spared() == 1
@@ -147,9 +147,9 @@ def test_a_gpu_times_every_form_of_a_padded_training_step(folder):
 def test_inductor_compiles_a_trial_of_copies(folder, request):
     if DEVICE == "cpu":
         request.getfixturevalue("card")
-    fn, arguments = test_copies.made_contiguous, test_copies.inputs()
+    fn, arguments = copying.made_contiguous, copying.inputs()
     report = fusewright.explain(fn, policy="measured", only="attention")(*arguments)
 
     assert len(list(folder.glob("*/*.json"))) == 1
-    assert DEVICE != "cpu" or test_copies.spared(report) == 1
+    assert DEVICE != "cpu" or copying.spared(report) == 1
     assert_matches(report.output, fn(*arguments))
