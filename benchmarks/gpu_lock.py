@@ -66,10 +66,15 @@ def alone_on_the_gpu() -> Iterator[None]:
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from triton import JITFunction
 
-    compilers = (convert_frame, "_compile"), (CachingAutotuner, "_precompile_config"), (JITFunction, "_do_compile")
+    compilers = (
+        (convert_frame, "_compile"),
+        (running, "compiled"),
+        (CachingAutotuner, "_precompile_config"),
+        (JITFunction, "_do_compile"),
+    )
     with LOCK_FILE.open("a") as file, ExitStack() as patches:
         lock = _Lock(file)
-        for owner, name in (*compilers, (running, "compiled")):
+        for owner, name in compilers:
             patches.enter_context(mock.patch.object(owner, name, lock.state(False)(getattr(owner, name))))
         # Inductor times matmuls in the middle of a compile, to decide whether to pad them and which template to use.
         timer: Callable[..., Any] = lock.state(True)(pad_mm.get_do_bench())

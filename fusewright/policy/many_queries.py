@@ -45,8 +45,7 @@ class Planner:
         self._trusted = trusted
 
     def copies_to_spare(self, calls: Iterable[Node], facts: GraphFacts) -> list[Copies]:
-        known = (call for call in calls if self._is_forced or has_rival_timings(example(source(call)).device))
-        return list(filter(None, (copies.around(call, facts) for call in known)))
+        return copies.around_each(filter(self._takes_any_layout, calls), facts)
 
     def plan(self, site: LongAttention) -> Plan:
         plan = self._for_the_mask(site, site.mask) if site.mask else Plan()
@@ -112,6 +111,10 @@ class Planner:
         if is_ragged and _visited(mask, queries, keys) > _MOST_VISITED_IF_RAGGED:
             return f"flex attention is slow unless its lengths are constant multiples of {BLOCK}"
         return None
+
+    def _takes_any_layout(self, call: Node) -> bool:
+        """At no loss of speed, as far as is known without a trial."""
+        return self._is_forced or has_rival_timings(example(source(call)).device)
 
     def _trusts(self, form: Form, site: LongAttention) -> bool:
         return has_rival_timings(site.device) if self._trusted is None else form in self._trusted

@@ -47,16 +47,13 @@ class MeasuringPlanner(Planner):
         return Plan(objection=f"measured as {plans[best].name}: {ours:.1f} µs, against {stock:.1f} as it is")
 
     def copies_to_spare(self, calls: Iterable[Node], facts: GraphFacts) -> list[Copies]:
-        """Unless the call gets slower. A copy is so small a share of its time that the saving may be in the noise."""
-        spared = []
-        for own in filter(None, (copies.around(call, facts) for call in calls)):
-            trial = functools.partial(attention.of_copies, own)
-            times = self._times_of(trial, "no copy", own.call, layout([*own.before, own.of_the_result]))
-            if times is None:
-                spared += super().copies_to_spare([own.call], facts)
-            elif measured.saved_by(times) >= 0:
-                spared.append(own)
-        return spared
+        return list(filter(self._is_no_slower_without, copies.around_each(calls, facts)))
+
+    def _is_no_slower_without(self, site: Copies) -> bool:
+        """A copy is so small a share of the call's time that the saving may be in the noise."""
+        trial = functools.partial(attention.of_copies, site)
+        times = self._times_of(trial, "no copy", site.call, layout([*site.before, site.of_the_result]))
+        return self._takes_any_layout(site.call) if times is None else measured.saved_by(times) >= 0
 
     def _times_of_plan(self, site: LongAttention, plan: Plan) -> Times | None:
         group = hint(site.grouping.key.group) if isinstance(site.grouping, Grouping) else 1

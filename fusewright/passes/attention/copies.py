@@ -6,7 +6,7 @@ A projection leaves `[batch, tokens, heads, width]`, the next one wants that aga
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -44,7 +44,11 @@ class Copies(NamedTuple):
         return [product for own in self.before for product in _products_joined_in(own)]
 
 
-def around(call: Node, facts: GraphFacts) -> Copies | None:
+def around_each(calls: Iterable[Node], facts: GraphFacts) -> list[Copies]:
+    return list(filter(None, (_around(call, facts) for call in calls)))
+
+
+def _around(call: Node, facts: GraphFacts) -> Copies | None:
     reading = built_in.read(call)
     if reading is None or len(reading.scores) != 4 or few_queries.is_for_few_queries(reading):
         return None
