@@ -29,12 +29,13 @@ def test_every_pair_of_settings_is_tried():
         assert set(zip(first, second, strict=True)) == set(itertools.product(first, second))
 
 
-def language_model(_):
+def language_model(_, kind="qwen3", **config):
     """Decodes a few tokens from a static cache, at two batch sizes. With float32 weights, autocast would fail in it."""
-    from transformers import Qwen3Config, Qwen3ForCausalLM, StaticCache
+    from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = Qwen3ForCausalLM(Qwen3Config(vocab_size=256, num_hidden_layers=2, head_dim=128, **sizes))
+    config |= {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"vocab_size": 256, "num_hidden_layers": 2, "head_dim": 128}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config))
     model, tokens = model.to("cuda", torch.bfloat16).eval(), torch.randint(256, (5, 9), device="cuda")
 
     def outputs(forward, is_dynamic):
@@ -91,6 +92,57 @@ def test_a_model_gives_stocks_values(build, mode, dynamic, autocast, cpp_wrapper
 
     assert ("fusewright_" in "".join(code)) == (mode != "lite")
     assert len(code) <= len(stock_code)
+    assert_matches(actual, expected, torch.bfloat16)
+
+
+def with_a_lora():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model, outputs = diffusion_model(torch.bfloat16)
+    config = LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "proj_mlp", "net.2"], init_lora_weights=False)
+    return inject_adapter_in_model(config, model).eval(), outputs
+
+
+def in_float8():
+    ao = pytest.importorskip("torchao.quantization")
+    recipe = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+    model, outputs = diffusion_model(torch.bfloat16)
+    for blocks in (model.transformer_blocks, model.single_transformer_blocks):
+        ao.quantize_(blocks, recipe)
+    return model, outputs
+
+
+def with_experts():
+    """Each token takes every expert, so that rounding cannot change its choice."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+    return language_model(None, "qwen3_moe", experts_implementation="batched_mm", **experts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("build", "family"), [(with_a_lora, "projections"), (in_float8, "quantize"), (with_experts, "experts")]
+)
+@torch.no_grad()
+def test_a_variant_gives_stocks_values_under_cuda_graphs(build, family, dynamic):
+    model, outputs = build()
+
+    def run(backend):
+        torch._dynamo.reset()
+        torch.manual_seed(1)
+        counters.clear()
+        compiled = torch.compile(model.forward, backend=backend, mode="reduce-overhead", dynamic=dynamic)
+        return list(outputs(compiled, dynamic)), counters["inductor"]["cudagraph_skips"]
+
+    def explained(*args, **kwargs):
+        report = fusewright.explain(model.forward, codegen="none")(*args, **kwargs)
+        assert report.counts[family]
+        return report.output
+
+    next(outputs(explained, False))
+    (expected, stock_skips), (actual, skips) = run("inductor"), run("fusewright")
+
+    assert skips <= stock_skips
     assert_matches(actual, expected, torch.bfloat16)
 
 
