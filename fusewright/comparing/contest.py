@@ -16,6 +16,8 @@ from fusewright.comparing import errors, sides
 from fusewright.comparing.figures import Ratio, Side, ratio
 from fusewright.comparing.result import Comparison
 from fusewright.comparing.sides import OURS, STOCK, Compiler, Setup
+from fusewright.comparing.state.optimizers import optimizers_in, step_counts_moved
+from fusewright.comparing.state.reach import reach_of
 from fusewright.comparing.state.snapshot import Snapshot
 from fusewright.comparing.step import Step
 from fusewright.comparing.timer import timer_for
@@ -45,7 +47,7 @@ def run(
 ) -> Comparison:
     with contextlib.ExitStack() as scope:
         step = Step(scope.enter_context(uncompiled(model)), args, kwargs)
-        state = scope.enter_context(Snapshot(step.model, step.args, step.kwargs))
+        state = _snapshot(step, scope)
         scope.enter_context(sides.uninstalled())
         return _Contest(step, state, setup, scope).run(progress)
 
@@ -104,14 +106,13 @@ class _Contest:
 
     def _run_past_an_optimizers_first_step(self) -> tuple[errors.Values, list[torch.device]]:
         """That step creates its state. Dynamo would compile each repeat of it anew, and no later step is like it."""
-        reached = self._state.reach.objects.values()
-        fresh = [own for own in reached if isinstance(own, torch.optim.Optimizer) and not own.state]
+        fresh = [own for own in optimizers_in(self._state.reach) if not own.state]
         first = self._run_eagerly()
         if not any(own.state for own in fresh):
             return first
         del first
-        step = self._step = Step(self._step.model, self._step.args, self._step.kwargs)
-        self._state = self._scope.enter_context(Snapshot(step.model, step.args, step.kwargs))
+        self._step = Step(self._step.model, self._step.args, self._step.kwargs)
+        self._state = _snapshot(self._step, self._scope)
         return self._run_eagerly()
 
     def _run_eagerly(self) -> tuple[errors.Values, list[torch.device]]:
@@ -178,6 +179,12 @@ class _Contest:
             yield "The model is in eval mode, but autograd was recording. For inference, compare under torch.no_grad()."
         if ours.matmul_us is None:
             yield "The profiler gave no kernels here, so the time is not broken down."
+
+
+def _snapshot(step: Step, scope: contextlib.ExitStack) -> Snapshot:
+    roots = step.model, step.args, step.kwargs
+    scope.enter_context(step_counts_moved(optimizers_in(reach_of(*roots))))
+    return scope.enter_context(Snapshot(*roots))
 
 
 def _check_not_recompiled(entrants: Mapping[str, _Entrant], graphs: Mapping[str, int]) -> None:

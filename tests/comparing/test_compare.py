@@ -1,5 +1,6 @@
 """`compare()` from end to end. No test reads a real time."""
 
+import copy
 import itertools
 import json
 from contextlib import contextmanager, nullcontext
@@ -72,9 +73,10 @@ def test_the_figures_the_text_and_the_json(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_an_optimizer_that_has_not_stepped_yet_is_timed_and_left_so():
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_optimizer_is_timed_and_left_as_it_was(steps):
     model = nn.Linear(8, 8, device=DEVICE)
-    optimizer, weight = torch.optim.AdamW(model.parameters(), lr=0.1), model.weight.detach().clone()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
 
     def train(x):
         (loss := gated(model(x)).sum()).backward()
@@ -82,11 +84,16 @@ def test_an_optimizer_that_has_not_stepped_yet_is_timed_and_left_so():
         optimizer.zero_grad()
         return loss.detach()
 
+    for _ in range(steps):
+        train(randn(4, 8))
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+
     result = fusewright.compare(train, only="glu", **ALWAYS)(randn(4, 8))
 
     assert result.backward and result.sites_fused
     assert result.fusewright.errors == pytest.approx({"output": 0, "state": 0}, abs=1e-4)
-    assert not optimizer.state and model.weight.grad is None and torch.equal(model.weight, weight)
+    assert model.weight.grad is None
+    assert_matches([model.state_dict(), optimizer.state_dict()], before)
 
 
 def test_with_every_family_skipped_nothing_differs(monkeypatch, capsys):

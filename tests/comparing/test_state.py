@@ -16,6 +16,7 @@ from transformers import DynamicCache, StaticCache
 import fusewright
 from fusewright.comparing import errors
 from fusewright.comparing.state import memory
+from fusewright.comparing.state.optimizers import step_counts_moved
 from fusewright.comparing.state.snapshot import Snapshot
 from fusewright.comparing.step import Step
 from tests.decoders import decoder, step_arguments
@@ -214,3 +215,13 @@ def test_an_undeclared_write_is_undone_or_else_named(monkeypatch):
         RuntimeError, match=r"outside PyTorch's dispatcher wrote to a torch.float32 tensor of shape \[4\]"
     ):
         fusewright.compare(model)(x)
+
+
+def test_an_optimizers_step_counts_are_moved_to_its_parameters_and_back():
+    weight = nn.Parameter(torch.ones(2, device="meta"))
+    optimizer, count = torch.optim.AdamW([weight]), torch.tensor(3.0)
+    optimizer.state[weight]["step"] = count
+
+    with step_counts_moved([optimizer]):
+        assert optimizer.state[weight]["step"].is_meta
+    assert optimizer.state[weight]["step"] is count
