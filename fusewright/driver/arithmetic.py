@@ -20,7 +20,8 @@ from fusewright.passes.gradients import ordering
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.merging import streams
 from fusewright.passes.merging.merge import merged
-from fusewright.passes.rewriting import strides
+from fusewright.passes.rewriting import strides, uploads
+from fusewright.passes.rewriting.building import Builder
 from fusewright.passes.rewriting.fusion import Fusion, planned
 from fusewright.passes.rewriting.neighbours import Neighbours
 from fusewright.passes.rewriting.region import DeclinedError
@@ -53,7 +54,8 @@ def run(
     estimate = Estimated(settings.codegen)
     policies: dict[str, Policy] = {"profitable": estimate, "measured": Measured(estimate), "always": Always()}
     plan_for = functools.partial(_planned, families=families, policy=policies[settings.policy], settings=settings)
-    facts, alone, misses, choice = _by_rows_if_better(graph, plan_for(facts), plan_for)
+    plan = _by_rows_if_better(graph, plan_for(facts), plan_for)
+    facts, alone, misses, choice = _with_uploads_shared(graph, plan, plan_for)
     with facts.examples.planning():
         observer.chose(facts, alone, choice)
 
@@ -111,6 +113,18 @@ def _by_rows_if_better(graph: Graph, plan: _Plan, plan_for: Callable[[GraphFacts
     except Exception as error:
         failures.excused(error, "a stream transposed")
         return plan
+
+
+def _with_uploads_shared(graph: Graph, plan: _Plan, plan_for: Callable[[GraphFacts], _Plan]) -> _Plan:
+    """Chains that then read one table can share a launch."""
+    with plan.facts.examples.planning():
+        repeats = uploads.repeated((own.fusion for own in plan.choice.taken), plan.facts)
+    if not repeats:
+        return plan
+    for repeat, first in repeats.items():
+        repeat.replace_all_uses_with(first)
+    Builder(graph, plan.facts).erase_if_dead(repeats)
+    return plan_for(GraphFacts(graph))
 
 
 def _each_alone(

@@ -11,12 +11,12 @@ from fusewright.common.sizes import guard_on
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
 from fusewright.passes.attention import copies, many_queries
-from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, FAMILY, SETTLED, Form, LongAttention, Plan
 from fusewright.passes.attention.rewiring import Rewirer
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import op_of
+from fusewright.passes.rewriting.building import Builder
 from fusewright.passes.rewriting.rewrite import undone_on_error
 from fusewright.passes.rewriting.strides import StridesMatterError
 from fusewright.passes.sites.family import Phase
@@ -53,7 +53,7 @@ def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: 
             found = _planner(settings).copies_to_spare(calls, facts) if calls else []
         if not found:
             return {}
-        observer.rewiring_attention(facts)
+        observer.rewiring(facts)
         builder = Builder(graph, facts)
         with facts.examples.unguarded(), undone_on_error(graph):
             new = [copies.spare(own, builder) for own in found]
@@ -67,7 +67,7 @@ def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: 
         if not instead:  # an earlier call had the same operands
             continue
         builder.erase_if_dead(old := [*own.before, own.root])
-        observer.rewired_attention(own.root, list(dict.fromkeys(old)), instead)
+        observer.rewired(own.root, list(dict.fromkeys(old)), instead)
         sites[own.root] = Site(
             FAMILY, "fused", source_of(own.root), None, "no copy", CHOSEN_BACK_ENDS[op_of(own.call)].name
         )
@@ -81,7 +81,7 @@ def _planner(settings: Settings) -> Planner:
 
 def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts, observer: Observer) -> list[NearMiss]:
     """A site that fails may be half done, so then the others are applied anew."""
-    observer.rewiring_attention(facts)
+    observer.rewiring(facts)
     left, failed = dict(plans), []
     while True:
         rewirer, edits = Rewirer(graph, facts), {}
@@ -96,7 +96,7 @@ def _rewire(graph: Graph, plans: Mapping[LongAttention, Plan], facts: GraphFacts
     guard_on(condition for plan in left.values() for condition in plan.provided)
     rewirer.erase_what_died()
     for root, (old, new) in edits.items():
-        observer.rewired_attention(root, old, new)
+        observer.rewired(root, old, new)
     return failed
 
 

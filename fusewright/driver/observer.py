@@ -27,10 +27,10 @@ class Observer:
     def replaced_collective(self, site: Collective, old: Sequence[Node]) -> None:
         pass
 
-    def rewiring_attention(self, facts: GraphFacts) -> None:
+    def rewiring(self, facts: GraphFacts) -> None:
         pass
 
-    def rewired_attention(self, root: Node, old: Sequence[Node], new: Sequence[Node]) -> None:
+    def rewired(self, root: Node, old: Sequence[Node], new: Sequence[Node]) -> None:
         pass
 
     def chose(self, facts: GraphFacts, alone: Mapping[Match, Fusion], choice: Choice) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from fusewright.driver import arithmetic, attention, collectives
+from fusewright.driver import arithmetic, attention, collectives, patches
 from fusewright.driver.observer import Observer
 from fusewright.driver.settings import Settings
 from fusewright.passes.graph.facts import GraphFacts
@@ -28,6 +28,8 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
         facts = GraphFacts(graph) if any(site.outcome == "fused" for site in long.values()) else facts
         if phase is Phase.SPLIT and (spared := attention.spare_copies(graph, facts, settings, observer)):
             sites, facts = sites | spared, GraphFacts(graph)
+        if phase is Phase.SPLIT and (embeddings := patches.run(graph, facts, settings, observer)):
+            sites, facts = sites | embeddings, GraphFacts(graph)
         sites |= long | arithmetic.run(graph, facts, settings.recognised_in(phase), settings, observer)
     return {root: sites[root] for root in in_order if root in sites}
 

@@ -49,10 +49,10 @@ class Journal(Observer):
             node = node.prev
         self._edits.append(Edit([site.root], self._before, sorted(old), new[::-1]))
 
-    def rewiring_attention(self, facts: GraphFacts) -> None:
+    def rewiring(self, facts: GraphFacts) -> None:
         self._before = Before(facts)
 
-    def rewired_attention(self, root: Node, old: Sequence[Node], new: Sequence[Node]) -> None:
+    def rewired(self, root: Node, old: Sequence[Node], new: Sequence[Node]) -> None:
         self._edits.append(Edit([root], self._before, sorted(old, key=self._before.facts.position.__getitem__), new))
 
     def chose(self, facts: GraphFacts, alone: Mapping[Match, Fusion], choice: Choice) -> None:

@@ -47,6 +47,21 @@ def test_the_faster_side_is_taken_and_equal_sites_are_timed_once(card, sites):
     assert reasons == {"measured with its neighbours: 9.9 µs, against 10.0 for Inductor's code"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("ours", "outcome"), [(5.0, "fused"), (11.0, "kept")])
+def test_a_patch_embedding_is_timed(card, monkeypatch, ours, outcome):
+    def embedded(image, weight):
+        return F.conv2d(image, weight, stride=2).flatten(2).mT.sum(-1)
+
+    card.ours = ours
+    monkeypatch.setattr(running, "compiled", lambda side, *_: side)
+    given = randn(2, 4, 6, 6), randn(16, 4, 2, 2)
+    report = fusewright.explain(embedded, policy="measured")(*given)
+    assert report.sites[0].outcome == outcome
+    assert card.trials
+    assert_matches(report.output, embedded(*given), torch.float16)  # cuDNN may use TF32
+
+
 @on_the_cpu
 def test_times_are_remembered_by_card(card, sites):
     sites(three_layers, *operands())

@@ -14,11 +14,11 @@ from torch.fx import Node
 from fusewright.common.sizes import count, hint, same, same_shape
 from fusewright.passes.algebra.moves import axis_order
 from fusewright.passes.attention import built_in, few_queries
-from fusewright.passes.attention.building import Builder
 from fusewright.passes.graph import aliases, kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import argument, aten, dtype, example, is_tensor, op_of, shape, source
 from fusewright.passes.rewriting import strides
+from fusewright.passes.rewriting.building import Builder
 from fusewright.passes.rewriting.region import same_layout
 
 _SWAP = [0, 2, 1, 3]

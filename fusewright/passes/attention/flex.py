@@ -15,10 +15,10 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same
-from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.many_queries import BlindRow, LongAttention
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.values import aten, evaluate, example, layout, named_arguments, nodes_in, shape
+from fusewright.passes.rewriting.building import Builder
 
 BLOCK = 128
 INLINED = "fusewright_inlined"  # in the meta of a subgraph's nodes, which become part of the kernel

@@ -11,13 +11,13 @@ from torch.fx import Graph, Node
 
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same
-from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.flex import Flex
 from fusewright.passes.attention.many_queries import Form, Grouping, LongAttention, Plan, output
 from fusewright.passes.attention.repeats import Repeat
 from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import aten, evaluate, example, op_of, with_arguments
+from fusewright.passes.rewriting.building import Builder
 
 _MASKS = dict.fromkeys(["attn_mask", "attn_bias"])
 _CHANGES: dict[Form, dict[str, Any]] = {

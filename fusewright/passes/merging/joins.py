@@ -203,11 +203,11 @@ def _is_only_read_by(node: Node, inside: Collection[Node]) -> bool:
 
 
 def final_readers(node: Node, stops: Collection[Node] = ()) -> Iterator[Node]:
-    """Those beyond any views, casts and copies of it."""
+    """Those beyond any views, casts and copies of it. No clone is a stop, since others may read it too."""
     pending = [node]
     while pending:
         for reader in kinds.readers(viewed_node := pending.pop()):
-            if reader not in stops and earlier(reader) is viewed_node:
+            if (reader not in stops or op_of(reader) is aten.clone) and earlier(reader) is viewed_node:
                 pending.append(reader)
             else:
                 yield reader

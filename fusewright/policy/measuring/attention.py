@@ -11,7 +11,6 @@ from torch.fx import Graph, Node
 from fusewright.common import private_torch
 from fusewright.common.sizes import hint
 from fusewright.passes.attention import copies, many_queries
-from fusewright.passes.attention.building import Builder
 from fusewright.passes.attention.copies import Copies
 from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, Grouping, LongAttention, Plan
 from fusewright.passes.attention.masks import HIDES, Mask
@@ -32,6 +31,7 @@ from fusewright.passes.graph.values import (
     take,
     with_arguments,
 )
+from fusewright.passes.rewriting.building import Builder
 from fusewright.policy.measuring.fusions import with_producers
 from fusewright.policy.measuring.trials import Copy, Input, Trial, described
 

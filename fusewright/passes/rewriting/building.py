@@ -48,6 +48,12 @@ class Builder:
         node.meta = self._origin | {"val": value}
         return node
 
+    def emitted(self, value: Any) -> Any:
+        """A planned value that names its symbolic sizes by planned calls."""
+        if isinstance(value, Expr):
+            return self.call(value.target, *map(self.emitted, value.args), **value.kwargs)
+        return list(map(self.emitted, value)) if isinstance(value, list) else value
+
     def planned(self, value: Value) -> Node:
         """Views and casts, each of the one before."""
         if not isinstance(value, Expr):
