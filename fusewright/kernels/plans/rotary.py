@@ -17,7 +17,7 @@ from fusewright.kernels.triton import pairs
 from fusewright.kernels.triton.rotary import fusewright_rotary
 
 _MAX_HELD = 32768  # lanes that one program can hold in registers
-_MOST_PER_THREAD = 112
+_MOST_PER_THREAD, _MOST_IF_MASKED = 112, 96  # a symbolic number of heads takes registers for each tile's mask
 _MANY_TOKENS = 4096  # enough to fill a GPU with programs of one warp
 
 
@@ -85,7 +85,7 @@ def _launch(sides: Sequence[Side], table: str, usual: Pairing | None) -> Launch:
     heads = [1 if head_axis is None else side.shape[head_axis] for side in sides]
     across, tile = sides[0].heads_axis is not None, tuning.tile(table, device, count(sizes))
     if sides[0].means and not across and not pairing.interleaved and pairing.rotary_dim < width:
-        tile = _in_one_warp(tile, count(sizes))
+        tile = _in_one_warp(tile, count(sizes), heads)
     rows, tiles, warps = _tiling(tile, heads, width, pairing.interleaved, across)
     run = strides.alignment([pairing.rotary_dim // 2, pairing.offset, (width - pairing.rotary_dim) // 2])
     between_slots = [side.write.slots.stride for side in sides if side.write.slots]
@@ -165,11 +165,12 @@ def _head_axis(sides: Sequence[Side], tables: Sequence[Sequence[Size]]) -> int |
     return candidates[-1] if candidates else None
 
 
-def _in_one_warp(tile: tuning.Tile, tokens: int) -> tuning.Tile:
+def _in_one_warp(tile: tuning.Tile, tokens: int, heads: Sequence[Size]) -> tuning.Tile:
     """ptxas puts a partial rotation's table loads behind the norm. More heads for each warp make up for that wait."""
     if tokens < _MANY_TOKENS or tile.elements_per_thread <= 2 * VECTOR:
         return tile
-    share = min(tile.num_warps * tile.elements_per_thread, _MOST_PER_THREAD)
+    most = _MOST_PER_THREAD if all(same(size, hint(size)) for size in heads) else _MOST_IF_MASKED
+    share = min(tile.num_warps * tile.elements_per_thread, most)
     return dataclasses.replace(tile, num_warps=1, elements_per_thread=share)
 
 
