@@ -27,8 +27,10 @@ def run(graph: Graph, facts: GraphFacts, settings: Settings, observer: Observer)
         try:
             with private_torch.without_autocast():
                 sites[own.root] = _settled(own, GraphFacts(graph) if sites else facts, settings, observer)
-        except strides.StridesMatterError:
-            sites[own.root] = Site(FAMILY, "declined", source, "something after it could tell that its strides changed")
+        except strides.StridesMatterError as reader:
+            sites[own.root] = Site(
+                FAMILY, "declined", source, f"its strides would change, and {reader} may rely on them"
+            )
         except Exception as error:
             sites[own.root] = Site(FAMILY, "declined", source, failures.site_excused(error))
     return sites

@@ -220,7 +220,7 @@ def test_an_undeclared_write_is_undone_or_else_named(monkeypatch):
 def test_an_optimizers_step_counts_are_moved_to_its_parameters_and_back():
     weight = nn.Parameter(torch.ones(2, device="meta"))
     optimizer, count = torch.optim.AdamW([weight]), torch.tensor(3.0)
-    optimizer.state[weight]["step"] = count
+    optimizer.state[weight]["step"] = optimizer.state["of no parameter"] = count
 
     with step_counts_moved([optimizer]):
         assert optimizer.state[weight]["step"].is_meta

@@ -21,6 +21,7 @@ def step_counts_moved(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[N
         (state, count, parameter.device)
         for optimizer in optimizers
         for parameter, state in optimizer.state.items()
+        if isinstance(parameter, torch.Tensor)  # an optimizer may keep other entries there
         if isinstance(count := state.get("step"), torch.Tensor) and count.is_cpu
     ]
     try:

@@ -45,7 +45,8 @@ class Embedding(NamedTuple):
         rows = call(aten.clone.default, cut, memory_format=torch.contiguous_format)
         operands = _as_a_matrix(rows, self.depth), permute(_as_a_matrix(self.weight, self.depth), [1, 0])
         product = call(aten.addmm.default, self.bias, *operands) if self.bias else call(aten.mm.default, *operands)
-        return call(aten.reshape.default, product, [*(_size(cut, axis) for axis in range(grid.stop - 1)), self.width])
+        batch_and_grid = [_size(cut, axis) for axis in range(1 + len(patch))]
+        return call(aten.reshape.default, product, [*batch_and_grid, self.width])
 
     def replacement(self) -> Value:
         last = len(shape(self.root)) - 1
@@ -64,7 +65,7 @@ def _tiles_its_input(given: dict[str, Any]) -> bool:
     sizes = shape(given["weight"])
     if given["transposed"] or given["groups"] != 1 or not all(isinstance(size, int) and size for size in sizes):
         return False
-    steps = list(given["stride"]) * (len(sizes[2:]) // len(given["stride"]))  # one stands for all
+    steps = list(given["stride"]) * (len(sizes[2:]) // len(given["stride"]))  # a single stride holds for every axis
     return steps == list(sizes[2:]) and set(given["padding"]) == {0} and set(given["dilation"]) == {1}
 
 

@@ -49,7 +49,7 @@ class Builder:
         return node
 
     def emitted(self, value: Any) -> Any:
-        """A planned value that names its symbolic sizes by planned calls."""
+        """Adds the nodes of any planned calls. Unlike `planned`, it takes no symbolic size that is not a call."""
         if isinstance(value, Expr):
             return self.call(value.target, *map(self.emitted, value.args), **value.kwargs)
         return list(map(self.emitted, value)) if isinstance(value, list) else value

@@ -14,7 +14,7 @@ from fusewright.common import private_torch
 from fusewright.common.sizes import hint, same_shape
 from fusewright.passes.graph import aliases, kinds
 from fusewright.passes.graph.facts import GraphFacts
-from fusewright.passes.graph.values import aten, evaluate, example, is_tensor, layout, op_of, shape
+from fusewright.passes.graph.values import aten, dtype, evaluate, example, is_tensor, layout, op_of, shape
 from fusewright.passes.rewriting.fusion import Fusion
 from fusewright.passes.rewriting.rewrite import PROVENANCE
 
@@ -62,7 +62,7 @@ def _evaluate_onwards(nodes: Collection[Node]) -> None:
     pending, seen = sorted(set(nodes)), set(nodes)
     while pending:
         if not _takes_any_strides(node := heapq.heappop(pending)):
-            raise StridesMatterError
+            raise StridesMatterError("the caller" if node.op == "output" else node.target)
         with private_torch.without_autocast():
             new = evaluate(node)
         if aliases.aliased_input(node) or layout(new) != layout(node):
@@ -77,10 +77,18 @@ def _takes_any_strides(node: Node) -> bool:
     """What is returned or written keeps its strides, and a `view` may fail where a `reshape` copies."""
     if not (node.target is operator.getitem or op_of(node) in _VENDORS_CALLS or kinds.is_fusible(node)):
         return False
-    if op_of(node) in kinds.COPIES and aliases.is_returned(node):  # Inductor would drop it as idle
+    if _may_be_idle(node) and aliases.is_returned(node):  # Inductor would drop it, and results would share memory
         return False
     is_repeatable = not free_unbacked_symbols(example(node))  # each evaluation makes such a size anew
     return is_repeatable and op_of(node) not in (aten.view, aten._unsafe_view, aten.view_as, *kinds.COMPLEX_VIEWS)
+
+
+def _may_be_idle(node: Node) -> bool:
+    """A copy, or a repeat, a write or a cat that amounts to one."""
+    if not kinds.is_move(node) or kinds.is_view(node):
+        return False
+    operands = filter(is_tensor, node.all_input_nodes)
+    return any(dtype(own) == dtype(node) and same_shape(shape(own), shape(node)) for own in operands)
 
 
 def inherits_strides(node: Node) -> bool:

@@ -81,8 +81,16 @@ def test_another_convolution_is_no_site(fn):
     assert convolves(report) and not report.sites
 
 
-@each("fn", {"as it is": flattened, "after a sum": lambda *given: flattened(*given) + 1})
-def test_tokens_that_are_returned_keep_their_strides(fn):
+RETURNED = {
+    "as it is": flattened,
+    "after a sum": lambda *given: flattened(*given) + 1,
+    "repeated once": lambda *given: flattened(*given).repeat(1, 1, 1),
+    "copied": lambda *given: given[0].new_empty(2, 6, WIDTH).copy_(flattened(*given)),
+}
+
+
+@each("fn", RETURNED)
+def test_tokens_that_are_returned_keep_their_strides_and_their_own_memory(fn):
     report = rewritten(fn, *(given := operands()))
     assert [site.outcome for site in report.sites] == ["declined"]
     assert report.output.stride() == fn(*given).stride()
