@@ -21,6 +21,7 @@ from fusewright.passes.algebra.moves import axis_order
 from fusewright.passes.graph import aliases, kinds, memo
 from fusewright.passes.graph.values import MAX_VIEWS, Value, aten, dtype, example, op_of, shape, source
 from fusewright.passes.merging.views import CannotFollowError, Narrow, Permute, Reshape, View, shortened, viewed
+from fusewright.passes.rewriting.region import same_layout
 from fusewright.passes.sites.match import Draft, Output
 
 _MOST_STAGES = 64
@@ -203,11 +204,15 @@ def _is_only_read_by(node: Node, inside: Collection[Node]) -> bool:
 
 
 def final_readers(node: Node, stops: Collection[Node] = ()) -> Iterator[Node]:
-    """Those beyond any views, casts and copies of it. No clone is a stop, since others may read it too."""
+    """Those beyond any views, casts and copies of it. An idle copy is no stop, since no chain ends there."""
     pending = [node]
     while pending:
         for reader in kinds.readers(viewed_node := pending.pop()):
-            if (reader not in stops or op_of(reader) is aten.clone) and earlier(reader) is viewed_node:
+            if (reader not in stops or _is_idle(reader)) and earlier(reader) is viewed_node:
                 pending.append(reader)
             else:
                 yield reader
+
+
+def _is_idle(node: Node) -> bool:
+    return op_of(node) is aten.clone and same_layout(example(node), example(source(node)))
