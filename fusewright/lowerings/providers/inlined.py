@@ -27,6 +27,9 @@ class InlinedProvider(ReferenceProvider):
         boxes = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, private_torch.ir.IRNode | sympy.Expr)}
 
         def reference(*tensors: Any) -> Any:
+            if all(getattr(x, "ndim", None) == 0 for x in tensors):  # a scan's step is lowered for one element
+                rows = reference(*(x[None] for x in tensors))
+                return private_torch.pytree.tree_map(lambda row: row.squeeze().clone(), rows)  # and may return no view
             given = dict(zip(boxes, tensors, strict=True))
             result = Call(call.op, structure.unflatten([given.get(at, x) for at, x in enumerate(leaves)])).reference()
             return () if result is None else result  # it wrote in place
