@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +94,22 @@ def test_a_norm_alone_is_charged_for_the_residual_sum_that_stock_computes_with_i
     (alone,) = (graph for graph in trials if ops_in(graph) == ["adaln"])
     (total,) = alone.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
     assert alone.output_node() in total.users
+
+
+def test_a_trial_writes_no_result_that_inductor_would_only_widen_for_a_later_kernel(card, sites, monkeypatch):
+    def fn(x, scale, weight):
+        x = x + x @ weight
+        return (x.float() + adaln(x, scale, scale) @ weight).to(x.dtype)
+
+    written = set()
+
+    def timed(trial, _):
+        written.update(y.dtype for y in trial.ours(*(torch.zeros(own.shape, dtype=own.dtype) for own in trial.inputs)))
+        return Times(2.0, 1.0)
+
+    monkeypatch.setattr(running, "timed", lambda *given: ThreadPoolExecutor(1).submit(timed, *given).result())
+    sites(fn, *(x.bfloat16() for x in operands()))
+    assert written == {torch.bfloat16}
 
 
 INDICES = {

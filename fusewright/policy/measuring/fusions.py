@@ -31,7 +31,8 @@ def cut_out(fusion: Fusion, provider: str, written: Collection[Node]) -> Trial:
     full_size = max((count(x.shape) for x in fusion.example_call.chain.activations), default=math.inf)
     nodes = with_producers(_with_consumers(own, region.roots), written, full_size)
     is_used_outside = (node for node in sorted(nodes) if not nodes.issuperset(kinds.readers(node)) or not node.users)
-    outputs = [node for node in is_used_outside if is_tensor(node) and not _is_a_view_of_an_input(node, nodes)]
+    stored = dict.fromkeys(node if node in own else _as_stored(node) for node in is_used_outside if is_tensor(node))
+    outputs = [node for node in stored if not _is_a_view_of_an_input(node, nodes)]
 
     inputs: dict[Node, int] = {}
     replaced: dict[Value, Value] = dict(zip(region.roots, fusion.results(), strict=True))
@@ -93,6 +94,12 @@ def _is_a_count(node: Node) -> bool:
 def _comes_from_a_heavy_call(node: Node) -> bool:
     calls = (x for x in node.all_input_nodes if isinstance(example(x), list | tuple))
     return kinds.is_grouped_matmul(node) or any(op_of(call) in _HEAVY or kinds.has_effect(call) for call in calls)
+
+
+def _as_stored(node: Node) -> Node:
+    """Inductor widens a value in each kernel that reads it, and never writes the wider one."""
+    is_widened = op_of(node) in kinds.CASTS and dtype(node).itemsize > dtype(source(node)).itemsize
+    return source(node) if is_widened and all(map(kinds.is_fusible, kinds.readers(node))) else node
 
 
 def _is_a_view_of_an_input(node: Node, nodes: Collection[Node]) -> bool:

@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright
 from tests.passes.common import B, C, S, adaln, chain, each, each_family, rms_norm, swiglu, tensors
-from tests.support import ALWAYS, ops_in
+from tests.support import ALWAYS, DEVICE, ops_in
 
 EMULATING = {"emulate_precision_casts": True}
 
@@ -43,7 +43,11 @@ ROUND_TRIPS = {
     "of the input": (lambda x, y: quantised(round_trip(x)), ["chain"]),
     "of a glu": (lambda x, y: quantised(round_trip(swiglu(x, y))), ["chain"]),
     "of an adaln": (lambda x, y: quantised(round_trip(adaln(x, y, y.cos()))), ["chain"]),
-    "of a sum's norm": (lambda x, y: quantised(round_trip(rms_norm(x + y))), ["chain"]),
+    # On a GPU, make_fx leaves the norm whole, and the op reads its rounded result.
+    "of a sum's norm": (
+        lambda x, y: quantised(round_trip(rms_norm(x + y))),
+        ["chain" if DEVICE == "cpu" else "quantize"],
+    ),
     "of the quotient": (lambda x, y: quantised(x, before_rounding=round_trip), []),
     "for the scale alone": (lambda x, y: quantised(x, largest_of=round_trip), []),
 }
