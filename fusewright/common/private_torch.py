@@ -63,6 +63,7 @@ _HOMES = {
     "ir": "torch._inductor.ir",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "joint_graph": "torch._inductor.fx_passes.joint_graph",
+    "keep_the_gpu_busy": "torch.cuda:_sleep",
     "lowering": "torch._inductor.lowering",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "never_traced": "torch:_disable_dynamo",

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fusewright.common import private_torch
 from fusewright.timing import clocks, host_profile, profiling
 from fusewright.timing.clocks import Call, Samples
 
 BUDGET_US, TURN_US = 4e6, 5e4  # for all rounds, and for one side's calls in a round
 FEWEST_ROUNDS, MOST_ROUNDS, MOST_REPEATS = 9, 25, 9
 REPLAYS, TRACES = 5, 9
+HEAD_START_CYCLES = 10**6
 LAUNCH_BOUND = 0.5  # from this share of a call's time in launching it, the host may hold the device up
 _PROFILER_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
@@ -109,7 +111,7 @@ class CudaTimer(Timer):
             for name in clocks.take_turns(list(calls), FEWEST_ROUNDS):
                 self._rewind()
                 graph = clocks.capture([calls[name]], self._rewind)
-                samples[name].append(median(clocks.time_on_device(graph.replay, REPLAYS, self._rewind)))
+                samples[name].append(median(clocks.time_on_device(graph.replay, REPLAYS, self._rewind_ahead)))
         except RuntimeError:
             return None
         return samples
@@ -126,6 +128,11 @@ class CudaTimer(Timer):
         # The profiler now and then loses a trace.
         totals = {name: [total or median(own) for total in own] for name, own in totals.items()}
         return {name: profiling.break_down(own, calls=1) for name, own in traces.items()}, totals
+
+    def _rewind_ahead(self) -> None:
+        """A short replay ends before the host has rewound, and the GPU would then wait for the next one's launch."""
+        self._rewind()
+        private_torch.keep_the_gpu_busy(HEAD_START_CYCLES)
 
     def _sample(self, call: Call, repeats: int) -> list[float]:
         return clocks.time_on_device(call, repeats, self._rewind)

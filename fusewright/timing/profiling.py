@@ -1,5 +1,6 @@
 """Which kernels a call launches on the GPU, how long each runs, and how much memory the call needs."""
 
+import gc
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,6 +90,7 @@ def recording() -> Iterator[Trace]:
 
 def peak_bytes(call: Call) -> int:
     """The most that the call allocates beyond its weights and inputs."""
+    gc.collect()  # or an earlier call's results could be freed during this one, and be taken off its peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
+from fusewright.common import private_torch
 from fusewright.comparing import contest, timer
 from fusewright.passes.families import names
 from fusewright.timing import clocks, profiling
@@ -266,6 +267,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
         if obstacle == "a wait" and mode == "error":
             raise RuntimeError("called a synchronizing CUDA operation")
 
+    head_starts = []
     event = SimpleNamespace(record=lambda: None, elapsed_time=lambda end: 0.5 if replayed else 2.0)
     stand_ins = {"Event": lambda enable_timing: event, "CUDAGraph": Graph, "graph": lambda *_, **__: nullcontext()}
     stand_ins |= {"Stream": lambda device: None, "current_device": lambda: 0}
@@ -275,6 +277,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(clocks, "time", SimpleNamespace(perf_counter=itertools.count(0, 2e-3).__next__))
     monkeypatch.setattr(profiling, "recording", recording)
+    monkeypatch.setattr(private_torch, "keep_the_gpu_busy", head_starts.append)
     monkeypatch.setattr(contest, "timer_for", lambda devices, rewind: nullcontext(timer.CudaTimer(devices, rewind)))
 
     def model(x):
@@ -289,6 +292,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
     assert (result.stock.device_us, result.stock.matmul_us, result.stock.launches) == (device_us, 30, 2)
     assert "The GPU idles during this call" in str(result)
     assert all(values == [1, 1, 1] for values in replayed)
+    assert len(head_starts) == len(replayed)
     assert not x.any()
 
 
