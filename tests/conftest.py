@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 # These are read when a kernel or a pass is first used, so they are set before any test is imported.
 os.environ["FUSEWRIGHT_STRICT"] = "1"
@@ -11,6 +12,9 @@ os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"  # on a GPU, a timing decides wh
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # each core has a worker, and an idle thread spins
+    # torch 2.11 keeps its stand-in for CUDA in the first thread to enter this mode, and crashes once that has ended.
+    with FakeTensorMode():
+        pass
 
     if importlib.util.find_spec("triton"):
         from tests import interpreter
