@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from fusewright.common import failures
 from fusewright.common.sizes import guard_on
 from fusewright.driver.observer import Observer
-from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
+from fusewright.driver.settings import Settings, codegen_in_force
 from fusewright.passes.attention import copies, many_queries
 from fusewright.passes.attention.many_queries import CHOSEN_BACK_ENDS, FAMILY, SETTLED, Form, LongAttention, Plan
 from fusewright.passes.attention.rewiring import Rewirer
@@ -75,7 +75,7 @@ def spare_copies(graph: Graph, facts: GraphFacts, settings: Settings, observer: 
 
 
 def _planner(settings: Settings) -> Planner:
-    codegen = "none" if RUNS_OP_BY_OP.get() else "inductor"
+    codegen = codegen_in_force()
     return MeasuringPlanner(codegen) if settings.policy == "measured" else Planner(settings.policy == "always", codegen)
 
 

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from fusewright.common import failures, private_torch
 from fusewright.driver.observer import Observer
-from fusewright.driver.settings import RUNS_OP_BY_OP, Settings
+from fusewright.driver.settings import Settings, codegen_in_force
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.matmul.patches import FAMILY, Embedding, recognise
 from fusewright.passes.rewriting import strides
@@ -56,5 +56,5 @@ def _objection(site: Embedding, settings: Settings) -> str | None:
     if settings.provider not in (None, _PROVIDER):
         return f"only {_PROVIDER} runs a patch embedding"
     if settings.policy == "measured":
-        return patches.measured_objection(site, "none" if RUNS_OP_BY_OP.get() else "inductor")
+        return patches.measured_objection(site, codegen_in_force())
     return None if settings.policy == "always" else patches.objection(site)

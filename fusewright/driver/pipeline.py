@@ -25,13 +25,17 @@ def run(graph: Graph, phase: Phase, settings: Settings, observer: Observer) -> d
         sites = collectives.run(graph, settings, observer) if phase is Phase.SPLIT else {}
         facts = GraphFacts(graph)
         long = attention.run(graph, facts, phase, settings, observer)
-        facts = GraphFacts(graph) if any(site.outcome == "fused" for site in long.values()) else facts
+        facts = _facts_after(long, graph, facts)
         if phase is Phase.SPLIT and (spared := attention.spare_copies(graph, facts, settings, observer)):
             sites, facts = sites | spared, GraphFacts(graph)
         if phase is Phase.SPLIT and (embeddings := patches.run(graph, facts, settings, observer)):
-            sites, facts = sites | embeddings, GraphFacts(graph)
+            sites, facts = sites | embeddings, _facts_after(embeddings, graph, facts)
         sites |= long | arithmetic.run(graph, facts, settings.recognised_in(phase), settings, observer)
     return {root: sites[root] for root in in_order if root in sites}
+
+
+def _facts_after(sites: dict[Node, Site], graph: Graph, before: GraphFacts) -> GraphFacts:
+    return GraphFacts(graph) if any(site.outcome == "fused" for site in sites.values()) else before
 
 
 @contextlib.contextmanager

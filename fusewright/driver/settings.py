@@ -15,6 +15,10 @@ from fusewright.passes.sites.family import Family, Phase
 RUNS_OP_BY_OP = contextvars.ContextVar("runs_op_by_op", default=False)
 
 
+def codegen_in_force() -> str:
+    return "none" if RUNS_OP_BY_OP.get() else "inductor"
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     families: tuple[str, ...] = dataclasses.field(default_factory=names)

@@ -208,11 +208,11 @@ def final_readers(node: Node, stops: Collection[Node] = ()) -> Iterator[Node]:
     pending = [node]
     while pending:
         for reader in kinds.readers(viewed_node := pending.pop()):
-            if (reader not in stops or _is_idle(reader)) and earlier(reader) is viewed_node:
+            if (reader not in stops or is_an_idle_copy(reader)) and earlier(reader) is viewed_node:
                 pending.append(reader)
             else:
                 yield reader
 
 
-def _is_idle(node: Node) -> bool:
+def is_an_idle_copy(node: Node) -> bool:
     return op_of(node) is aten.clone and same_layout(example(node), example(source(node)))

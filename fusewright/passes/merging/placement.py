@@ -17,8 +17,7 @@ from fusewright.passes.graph import kinds
 from fusewright.passes.graph.facts import GraphFacts
 from fusewright.passes.graph.values import argument, aten, dtype, example, is_tensor, op_of, shape, source
 from fusewright.passes.merging import pointwise
-from fusewright.passes.merging.joins import earlier, final_readers
-from fusewright.passes.rewriting.region import same_layout
+from fusewright.passes.merging.joins import earlier, final_readers, is_an_idle_copy
 from fusewright.passes.sites.match import Draft, Output
 
 _REACH = 48  # nodes after a site
@@ -57,7 +56,7 @@ def _widens(node: Node) -> bool:
 
 def _reorders(node: Node) -> bool:
     """As when a rotated gradient's heads are put back beside each other."""
-    return op_of(node) is aten.clone and not same_layout(example(node), example(source(node)))
+    return op_of(node) is aten.clone and not is_an_idle_copy(node)
 
 
 def destination_of(root: Node) -> Node | None:
