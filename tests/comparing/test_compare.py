@@ -87,14 +87,15 @@ def test_an_optimizer_is_timed_and_left_as_it_was(steps):
 
     for _ in range(steps):
         train(randn(4, 8))
-    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    groups = optimizer.state_dict()["param_groups"]
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
 
     result = fusewright.compare(train, only="glu", **ALWAYS)(randn(4, 8))
 
     assert result.backward and result.sites_fused
     assert result.fusewright.errors == pytest.approx({"output": 0, "state": 0}, abs=1e-4)
-    assert model.weight.grad is None
-    assert_matches([model.state_dict(), optimizer.state_dict()], before)
+    assert model.weight.grad is None and optimizer.state_dict()["param_groups"] == groups
+    torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0)
 
 
 def test_with_every_family_skipped_nothing_differs(monkeypatch, capsys):
