@@ -136,7 +136,7 @@ def test_a_variant_gives_stocks_values_under_cuda_graphs(build, family, dynamic)
 
     def explained(*args, **kwargs):
         report = fusewright.explain(model.forward, codegen="none")(*args, **kwargs)
-        assert report.counts[family]
+        assert (family, "fused") in {(site.family, site.outcome) for site in report.sites}
         return report.output
 
     next(outputs(explained, False))

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import fusewright
 from tests.passes.common import adaln, each
@@ -139,6 +141,17 @@ def test_inductor_compiles_it_once_for_any_image():
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_matches(compiled(later := randn(3, 2, 9, 14), *parameters), normed(later, *parameters))
     assert not convolutions_in(graphs[0])
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_under_cuda_graphs():
+    compiled = torch.compile(normed, backend=fusewright.backend(policy="always"), mode="reduce-overhead")
+    counters.clear()
+    _, (code,) = run_and_get_code(compiled, *operands(dtype=torch.bfloat16))
+    for _ in range(3):
+        assert_matches(compiled(*(given := operands(dtype=torch.bfloat16))), normed(*given))
+    assert "extern_kernels.convolution" not in code and not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,18 @@ def test_on_a_gpu():
     assert_matches(report.output, two_layers(*given))
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_new_tables_are_seen_under_cuda_graphs():
+    graphs = []
+    options = {"triton.cudagraphs": True, "post_grad_custom_post_pass": graphs.append}
+    compiled = torch.compile(two_layers, options=fusewright.FusionPass(policy="always").options() | options)
+    for _ in range(4):
+        given = randn(4, 40, 32), randn(4, 40, 32), torch.randn(40, 32), torch.randn(40, 32)
+        assert_matches(compiled(*given), two_layers(*given))
+    assert uploads_in(graphs[0]) == 2
+
+
 def rotated(x, table):
     return rope(x, table, table)
 
