@@ -22,6 +22,8 @@ def objection(site: Embedding) -> str | None:
         return "a patch embedding has not been timed as a matmul on this device"
     if size != 2:
         return "a float32 convolution may run in TF32, and a matmul by default may not"
+    if site.depth == shape(site.weight)[1]:
+        return "with patches of one pixel, the convolution is a matmul already"
     if site.depth * size % VECTOR_BYTES or site.width * size % VECTOR_BYTES:
         return "as a matmul, its rows would be unaligned"
     return None if site.depth * _WIDENING <= site.width else "its patches are too large to gather first"

@@ -155,18 +155,19 @@ def test_under_cuda_graphs():
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "channels", "reason"),
+    ("target", "dtype", "patch", "reason"),
     [
-        ("sm_90", torch.bfloat16, 16, None),
-        ("sm_80", torch.bfloat16, 16, "has not been timed"),
-        ("sm_90", torch.float32, 16, "TF32"),
-        ("sm_90", torch.bfloat16, 3, "unaligned"),
-        ("sm_90", torch.bfloat16, 256, "too large"),
+        ("sm_90", torch.bfloat16, (16, 2, 2), None),
+        ("sm_80", torch.bfloat16, (16, 2, 2), "has not been timed"),
+        ("sm_90", torch.float32, (16, 2, 2), "TF32"),
+        ("sm_90", torch.bfloat16, (32, 1, 1), "one pixel"),
+        ("sm_90", torch.bfloat16, (3, 2, 2), "unaligned"),
+        ("sm_90", torch.bfloat16, (256, 2, 2), "too large"),
     ],
 )
 @torch.no_grad()
-def test_the_default_policy(target, dtype, channels, reason):
-    shapes = (2, channels, 128, 128), (1536, channels, 2, 2), (1536,)
+def test_the_default_policy(target, dtype, patch, reason):
+    shapes = (2, patch[0], 128, 128), (1536, *patch), (1536,)
     given = [torch.empty(shape, device="meta", dtype=dtype) for shape in shapes]
     (site,) = fusewright.explain(lambda *own: flattened(*own).sum(-1), target=target)(*given).sites
     assert reason in site.reason if reason else site.outcome == "fused"
