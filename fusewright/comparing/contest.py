@@ -66,7 +66,7 @@ class _Contest:
     def run(self, progress: Progress) -> Comparison:
         progress("1/5 running eagerly")
         expected, devices = self._run_past_an_optimizers_first_step()
-        timer = self._scope.enter_context(timer_for(devices, self._state.rewind))
+        timer = self._scope.enter_context(timer_for(devices, self._state))
         sides.start_up(self._setup, devices[0])
         # Ours is first, so that the kernels which both need are built in its compile time.
         progress("2/5 compiling with fusewright")

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fusewright.common import private_torch
+from fusewright.comparing.state.snapshot import Snapshot
 from fusewright.timing import clocks, host_profile, profiling
 from fusewright.timing.clocks import Call, Samples
 
@@ -29,8 +30,9 @@ class Timer:
 
     name = "wall"
 
-    def __init__(self, devices: Collection[torch.device], rewind: Call) -> None:
-        self._accelerators, self._rewind = [device for device in devices if device.type != "cpu"], rewind
+    def __init__(self, devices: Collection[torch.device], state: Snapshot) -> None:
+        self._accelerators = [device for device in devices if device.type != "cpu"]
+        self._state, self._rewind = state, state.rewind
 
     def rounds(self, calls: Mapping[str, Call], check: Callable[[], None]) -> Samples:
         """One time for each side in each round. `check` runs after each turn."""
@@ -101,19 +103,17 @@ class CudaTimer(Timer):
         launching = {name: median(self._on_host(call) for _ in range(3)) for name, call in calls.items()}
         if all(launching[name] < LAUNCH_BOUND * median(times) for name, times in as_called.items()):
             return None
-        samples: Samples = {name: [] for name in calls}
         try:
             for call in calls.values():
                 self._rewind()
                 with _waits_forbidden():  # a wait inside a capture would leave CUDA's state broken
                     call()
-            # Captures of one call differ, so each round has its own.
-            for name in clocks.take_turns(list(calls), FEWEST_ROUNDS):
-                self._rewind()
-                graph = clocks.capture([calls[name]], self._rewind)
-                samples[name].append(median(clocks.time_on_device(graph.replay, REPLAYS, self._rewind_ahead)))
+            turns = {name: self._captured(call) for name, call in calls.items()}
         except RuntimeError:
             return None
+        samples: Samples = {name: [] for name in calls}
+        for name in clocks.take_turns(list(calls), min(map(len, as_called.values()))):
+            samples[name].append(turns[name]())
         return samples
 
     def peak_bytes(self, call: Call) -> int | None:
@@ -129,23 +129,37 @@ class CudaTimer(Timer):
         totals = {name: [total or median(own) for total in own] for name, own in totals.items()}
         return {name: profiling.break_down(own, calls=1) for name, own in traces.items()}, totals
 
-    def _rewind_ahead(self) -> None:
-        """A short replay ends before the host has rewound, and the GPU would then wait for the next one's launch."""
+    def _captured(self, call: Call) -> Callable[[], float]:
+        """What times one turn of replays of the call's CUDA graph."""
         self._rewind()
-        private_torch.keep_the_gpu_busy(HEAD_START_CYCLES)
+        graph = clocks.capture([call], self._rewind)
+        self._rewind()
+        graph.replay()
+        # Restoring a whole KV cache would push out of L2 what a loop of steps finds there, and cost a small step 4%.
+        rewind = self._state.light_rewind()
+
+        def rewind_ahead() -> None:
+            rewind()
+            private_torch.keep_the_gpu_busy(HEAD_START_CYCLES)  # or it would wait for the replay's launch
+
+        def turn() -> float:
+            self._rewind()
+            return median(clocks.time_on_device(graph.replay, REPLAYS, rewind_ahead))
+
+        return turn
 
     def _sample(self, call: Call, repeats: int) -> list[float]:
         return clocks.time_on_device(call, repeats, self._rewind)
 
 
 @contextlib.contextmanager
-def timer_for(devices: Collection[torch.device], rewind: Call) -> Iterator[Timer]:
+def timer_for(devices: Collection[torch.device], state: Snapshot) -> Iterator[Timer]:
     accelerators = [device for device in devices if device.type != "cpu"]
     if [device.type for device in accelerators] == ["cuda"]:
         with torch.cuda.device(accelerators[0]):
-            yield CudaTimer(devices, rewind)
+            yield CudaTimer(devices, state)
     else:
-        yield Timer(devices, rewind)
+        yield Timer(devices, state)
 
 
 @contextlib.contextmanager

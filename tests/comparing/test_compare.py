@@ -279,7 +279,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
     monkeypatch.setattr(clocks, "time", SimpleNamespace(perf_counter=itertools.count(0, 2e-3).__next__))
     monkeypatch.setattr(profiling, "recording", recording)
     monkeypatch.setattr(private_torch, "keep_the_gpu_busy", head_starts.append)
-    monkeypatch.setattr(contest, "timer_for", lambda devices, rewind: nullcontext(timer.CudaTimer(devices, rewind)))
+    monkeypatch.setattr(contest, "timer_for", lambda devices, state: nullcontext(timer.CudaTimer(devices, state)))
 
     def model(x):
         x.add_(1)
@@ -293,7 +293,7 @@ def test_a_launch_bound_call_is_also_timed_without_the_host(obstacle, monkeypatc
     assert (result.stock.device_us, result.stock.matmul_us, result.stock.launches) == (device_us, 30, 2)
     assert "The GPU idles during this call" in str(result)
     assert all(values == [1, 1, 1] for values in replayed)
-    assert len(head_starts) == len(replayed)
+    assert len(head_starts) == len(replayed[2:])  # each side's first replay shows what it writes
     assert not x.any()
 
 

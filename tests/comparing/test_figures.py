@@ -50,7 +50,7 @@ def timed(monkeypatch):
 
         monkeypatch.setattr(clocks, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
         calls = {"stock": taking("stock", 2 * seconds), "ours": taking("ours", seconds)}
-        return timer.Timer([], taking("rewind", 7)).rounds(calls, lambda: None), log
+        return timer.Timer([], SimpleNamespace(rewind=taking("rewind", 7))).rounds(calls, lambda: None), log
 
     return run
 

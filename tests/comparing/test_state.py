@@ -1,6 +1,7 @@
 """What a call changes is put back, and what it only reads is not copied. Nothing is compiled here."""
 
 import collections
+import copy
 import dataclasses
 import logging
 import random
@@ -225,3 +226,26 @@ def test_an_optimizers_step_counts_are_moved_to_its_parameters_and_back():
     with step_counts_moved([optimizer]):
         assert optimizer.state[weight]["step"].is_meta
     assert optimizer.state[weight]["step"] is count
+
+
+def test_a_light_rewind_restores_what_the_call_wrote_and_leaves_the_rest_of_a_cache_alone():
+    own = SimpleNamespace(cache=randn(2, 16, 64), odd=torch.zeros(7, dtype=torch.int8), slot=torch.tensor([3]), calls=0)
+    before = copy.deepcopy(vars(own))
+
+    def model():
+        own.cache.index_fill_(1, own.slot.to(DEVICE), 1)
+        own.odd[5] += 1
+        own.slot += 1
+        own.calls += 1
+
+    with Snapshot(model) as state:
+        Step(model, (), {}).run_eagerly(state)
+        rewind = state.light_rewind()
+        for _ in range(2):
+            rewind()
+            torch.testing.assert_close(vars(own), before, rtol=0, atol=0)
+            model()
+        own.cache[:, 9] = 7
+        rewind()
+        assert (own.cache[:, 9] == 7).all()
+    assert torch.equal(own.cache, before["cache"])

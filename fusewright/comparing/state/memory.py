@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fusewright.comparing.state.places import is_plain
 
 # Batch norm and hand-written kernels write without saying so. This much is therefore copied beforehand.
 PRECAUTION_BYTES = 2**28
+BLOCK_BYTES = 256
 
 
 class Memory:
@@ -53,9 +56,16 @@ class Memory:
         return any(storage in self._written for storage in storages_of(tensor))
 
     def restore(self) -> None:
-        # A storage can have been freed since, as FSDP does with gathered weights.
-        if pairs := [pair for storage, pair in self._written.items() if storage.nbytes() >= pair[1].numel()]:
+        if pairs := self._restorable():
             private_torch.copy_each(*map(list, zip(*pairs, strict=True)))
+
+    def repairs(self) -> list[Callable[[], Tensor]]:
+        """What restores just the blocks that differ now, such as one slot of a cache."""
+        return [_repair(*pair) for pair in self._restorable()]
+
+    def _restorable(self) -> list[tuple[Tensor, Tensor]]:
+        """A storage can have been freed since, as FSDP does with gathered weights."""
+        return [pair for storage, pair in self._written.items() if storage.nbytes() >= pair[1].numel()]
 
 
 class Watch(private_torch.DispatchMode):  # type: ignore[name-defined]
@@ -100,6 +110,14 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
 
 def _with_copy(storage: UntypedStorage) -> tuple[Tensor, Tensor]:
     return (everything := _bytes_of(storage)), everything.clone()
+
+
+def _repair(now: Tensor, copy: Tensor) -> Callable[[], Tensor]:
+    blocks, saved = (x.view(-1, math.gcd(copy.numel(), BLOCK_BYTES)) for x in (now, copy))
+    changed = (blocks != saved).any(1).nonzero()[:, 0]
+    if 2 * len(changed) >= len(blocks):  # which a third copy would not be worth
+        return functools.partial(now.copy_, copy)
+    return functools.partial(blocks.index_copy_, 0, changed, saved[changed])
 
 
 def _checksum(storage: UntypedStorage) -> int:

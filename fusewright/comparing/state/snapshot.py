@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,10 +31,19 @@ class Snapshot:
 
     def rewind(self) -> None:
         """Undoes a call that changed no more than those that were noticed."""
-        for place in self._changing:
-            if place.has_changed():
-                place.restore()
+        self._rewind_places()
         self.memory.restore()
+
+    def light_rewind(self) -> Callable[[], None]:
+        """What undoes the last call, and each exact repeat of it, with little traffic to memory."""
+        repairs = self.memory.repairs()
+
+        def rewind() -> None:
+            self._rewind_places()
+            for repair in repairs:
+                repair()
+
+        return rewind
 
     def restore(self) -> None:
         self.notice_changes()
@@ -42,6 +52,11 @@ class Snapshot:
     @property
     def draws_random_numbers(self) -> bool:
         return any(isinstance(place, Draws) for place in self._changing)
+
+    def _rewind_places(self) -> None:
+        for place in self._changing:
+            if place.has_changed():
+                place.restore()
 
     def __enter__(self) -> Snapshot:
         return self
