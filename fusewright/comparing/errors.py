@@ -13,6 +13,7 @@ from torch import Tensor
 Values: TypeAlias = dict[str, dict[str, Tensor]]  # "output", "gradients" and "state", each to its tensors by name
 
 _CHUNK = 2**24  # elements widened at a time
+_HOST = torch.device("cpu")
 
 
 def tensors_in(output: Any, older: Container[int], path: str = "", above: tuple[int, ...] = ()) -> dict[str, Tensor]:
@@ -37,7 +38,7 @@ def tensors_in(output: Any, older: Container[int], path: str = "", above: tuple[
 
 def kept(values: Values) -> Values:
     """Copies on the host, which outlive a rewind and take none of the device's memory."""
-    return {what: {name: _dense(x).to("cpu", copy=True) for name, x in own.items()} for what, own in values.items()}
+    return {what: {name: _copied(_dense(x), _HOST) for name, x in own.items()} for what, own in values.items()}
 
 
 def errors(actual: Values, expected: Values) -> dict[str, float]:
@@ -62,7 +63,7 @@ def _squares(got: Tensor | None, wanted: Tensor) -> tuple[float, float]:
     distance = size = 0.0
     wide = torch.promote_types(wanted.dtype, torch.float32) if wanted.element_size() > 2 else torch.float32
     for own, other in zip(_dense(got).flatten().split(_CHUNK), wanted.flatten().split(_CHUNK), strict=True):
-        x, y = own.to(wide), other.to(own.device).to(wide)
+        x, y = own.to(wide), _copied(other, own.device).to(wide)
         agree = (x == y) | (x.isnan() & y.isnan())
         # A mask's `finfo.min` would overflow the sum, or else hide every other difference.
         is_ordinary = y.abs() < (torch.finfo(wanted.dtype).max if wanted.is_floating_point() else math.inf)
@@ -75,6 +76,12 @@ def _ratio(distance: float, size: float) -> float:
     if not math.isfinite(distance):
         return math.inf
     return math.sqrt(distance / size if size else distance)
+
+
+def _copied(x: Tensor, device: torch.device) -> Tensor:
+    """In inference mode, a tensor subclass takes `to` for a view, and cannot leave its device by it."""
+    copy: Tensor = torch.ops.aten._to_copy.default(x, device=device)
+    return copy
 
 
 def _dense(x: Tensor) -> Tensor:

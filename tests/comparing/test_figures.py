@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from fusewright.comparing import timer
-from fusewright.comparing.errors import errors, tensors_in
+from fusewright.comparing.errors import errors, kept, tensors_in
 from fusewright.comparing.figures import ratio
 from fusewright.timing import clocks
 
@@ -89,3 +91,10 @@ def test_an_extreme_value_counts_only_out_of_place(extreme):
 
 def test_another_shape_is_infinitely_wrong():
     assert error([[1.0, 1.0]], [[1.0]]) == math.inf
+
+
+def test_a_subclass_leaves_the_gpu_in_inference_mode():
+    with FakeTensorMode(), torch.inference_mode():
+        pair = TwoTensor(torch.ones(2, device="cuda"), torch.ones(2, device="cuda"))
+        copy = kept({"state": {"0": pair}})["state"]["0"]
+    assert copy.is_cpu and copy.a.is_cpu

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300  # for one test, which may wait for a C++ compiler on a busy machine
-_GPU_TIMEOUT = 100
+_GPU_TIMEOUT = 300  # a cold compile takes 85 s on a busy host
 
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 _ON_ONE_GPU = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
