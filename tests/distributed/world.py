@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300  # for one test, which may wait for a C++ compiler on a busy machine
-_GPU_TIMEOUT = 300  # a cold compile takes 85 s on a busy host
 
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 _ON_ONE_GPU = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
@@ -33,7 +32,7 @@ class World:
         # Forking spares each rank the seconds of a first compile, but a GPU does not survive it.
         context = multiprocessing.get_context("spawn" if gpu else "forkserver")
         context.set_forkserver_preload(["tests.distributed.warm_up"])
-        self._folder, self._timeout = tempfile.TemporaryDirectory(), _GPU_TIMEOUT if gpu else TIMEOUT
+        self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         with mock.patch.dict(os.environ, _ANYWHERE | (_ON_ONE_GPU if gpu else _ON_CPU)):
             for rank in range(size):
@@ -52,12 +51,12 @@ class World:
         """Fails as soon as one rank does, and then ends them all, since the others may be waiting for it."""
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, arguments))
-        pending, deadline = list(self._pipes), time.monotonic() + self._timeout
+        pending, deadline = list(self._pipes), time.monotonic() + TIMEOUT
         while pending:
             ready = multiprocessing.connection.wait(pending, deadline - time.monotonic())
             pipe = (ready or pending)[0]
             try:
-                failure = pipe.recv() if ready else f"no answer in {self._timeout} s"
+                failure = pipe.recv() if ready else f"no answer in {TIMEOUT} s"
             except EOFError:
                 failure = "the process died"
             if failure:
