@@ -26,7 +26,7 @@ ROUNDS = 25
 BATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}
 FEWEST_CALLS, MOST_CALLS = 4, 100
 # Smaller cases cannot outgrow the cache, and half in it they would favour whoever works in place. So they reuse a few
-# sets of inputs that stay in it, as they do in a decoder. Their time also varies from one capture to the next.
+# sets of inputs that stay in it, as they do in a decoder. Several captures spread their timing over a longer spell.
 CACHED_BYTES, CACHED_SETS, CACHED_CAPTURES = 2**21, 4, 5
 
 
