@@ -43,7 +43,7 @@ def _settled(site: Embedding, facts: GraphFacts, settings: Settings, observer: O
         observer.rewiring(facts)
         builder = Builder(site.root.graph, facts)
         with facts.examples.unguarded(), undone_on_error(builder.graph), builder.before(site.root):
-            strides.replace(site.root, builder.emitted(site.replacement()))
+            strides.replace(site.root, builder.planned(site.replacement()))
         new = [node for node in builder.graph.nodes if node not in facts.position]
         builder.erase_if_dead([site.root])
         observer.rewired(site.root, [site.root], new)

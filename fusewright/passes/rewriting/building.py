@@ -48,19 +48,17 @@ class Builder:
         node.meta = self._origin | {"val": value}
         return node
 
-    def emitted(self, value: Any) -> Any:
-        """Adds the nodes of any planned calls. Unlike `planned`, it takes no symbolic size that is not a call."""
-        if isinstance(value, Expr):
-            return self.call(value.target, *map(self.emitted, value.args), **value.kwargs)
-        return list(map(self.emitted, value)) if isinstance(value, list) else value
-
     def planned(self, value: Value) -> Node:
-        """Views and casts, each of the one before."""
+        """Adds the nodes of a planned call, and of those that it reads."""
         if not isinstance(value, Expr):
             return self._successors.get(value, value)  # it may be an earlier site's result
         inner = self.planned(value.args[0])
-        others = ([self.size(n, inner) for n in item] if isinstance(item, list) else item for item in value.args[1:])
-        return self.call(value.target, inner, *others, **value.kwargs)
+        return self.call(value.target, inner, *(self._argument(own, inner) for own in value.args[1:]), **value.kwargs)
+
+    def _argument(self, given: Any, first: Node) -> Any:
+        if isinstance(given, list):
+            return [self.planned(n) if isinstance(n, Expr) else self.size(n, first) for n in given]
+        return self.planned(given) if isinstance(given, Expr) else given
 
     def size(self, size: Any, of: Node) -> Node | int:
         """A size that the graph computes already, or that a tensor has. Any other is left to a reshape to infer."""
